@@ -1,0 +1,1 @@
+"""The `ensemblectl` command: one module a subcommand."""

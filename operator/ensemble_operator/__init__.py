@@ -1,0 +1,1 @@
+"""The operator: turns each EnsembleService into pods, and reports on them."""

@@ -1,0 +1,1 @@
+"""The data plane: everything that runs in a serving pod, and the client that calls it."""

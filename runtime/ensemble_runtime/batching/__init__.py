@@ -1,0 +1,1 @@
+"""Dynamic batching: `policy` decides, `rows` reshapes, `batcher` runs the two against a clock."""

@@ -1,0 +1,1 @@
+"""The graph of steps: `plan` checks it against the signatures, `run` takes one call through it."""

@@ -1,0 +1,1 @@
+"""The multiplexed binary link between a router and the replicas of its models."""

@@ -1,0 +1,43 @@
+"""Every Prometheus metric of a serving pod. Label values come from the manifest, never from a request."""
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+
+
+def _duration(what: str, description: str, label: str) -> Histogram:
+    return Histogram(f"ensemble_{what}_duration_seconds", description, [label], buckets=_SECONDS)
+
+
+# Where requests arrive.
+REQUESTS = Counter("ensemble_requests_total", "Requests, by how they ended.", ["model", "outcome"])
+REQUEST_SECONDS = _duration("request", "Time from a parsed request to its answer.", "model")
+BYTES_IN_FLIGHT = Gauge("ensemble_in_flight_bytes", "Bytes charged to the requests being served.")
+
+# In the graph.
+STEP_SECONDS = _duration("step", "Time that a step took, its queueing included.", "step")
+ABSENT = Counter("ensemble_absent_members_total", "Results combined without a member.", ["step", "member"])
+COMPARED = Counter("ensemble_compared_rows_total", "Sampled rows of a member.", ["step", "member"])
+DISAGREED = Counter(
+    "ensemble_disagreeing_rows_total",
+    "Sampled rows on which a member's top class was not the ensemble's.",
+    ["step", "member"],
+)
+REPLICAS = Gauge("ensemble_replicas", "Replicas that this router is linked to.", ["model"])
+
+# At each queue. The door's is labelled `router`.
+QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
+QUEUED_ROWS = Gauge("ensemble_queued_rows", "Rows waiting for a pass.", ["model"])
+ELEMENTS = Counter("ensemble_batched_positions_total", "Positions along padded sizes, in all.", ["model"])
+PADDING = Counter("ensemble_padding_positions_total", "Those of them that were padding.", ["model"])
+
+# Where a model runs.
+BATCH_ROWS = Histogram("ensemble_batch_rows", "Rows in each forward pass.", ["model"], buckets=_ROWS)
+PASS_SECONDS = _duration("pass", "Time of each forward pass.", "model")
+BUSY_SECONDS = Counter(
+    "ensemble_busy_seconds_total", "Time in passes over the instances: its rate is utilisation.", ["model"]
+)
+GPU_MEMORY = Gauge("ensemble_gpu_memory_bytes", "GPU memory that this process holds.", ["device"])

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol as pure codecs, shared by the server, the client and remote steps."""

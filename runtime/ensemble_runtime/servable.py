@@ -1,0 +1,53 @@
+"""The one abstraction: a thing with a signature that turns named tensors into named tensors.
+
+A loaded model, a batcher around it, a link to its replicas and a whole graph are all servables.
+Placement only decides how they nest; `server/pod.py` does the nesting.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from ensemble_runtime.signature import Signature
+from ensemble_runtime.tensors import Tensors
+
+Answer: TypeAlias = asyncio.Future[Tensors]
+Emit: TypeAlias = Callable[[int, Tensors], Awaitable[None]]  # row offset, rows; waits for a slow reader
+
+
+@dataclass(slots=True)
+class Call:
+    """What travels with the tensors of one request, or of one batch of them."""
+
+    deadline: float  # on the event loop's clock
+    priority: int = 0  # 1 is the most urgent; 0 is the default, and the least
+    outputs: tuple[str, ...] | None = None  # None asks for all
+    retry: bool = True  # False where a batcher further out owns the one retry
+    suspect: bool = False  # it was in flight when a replica died, so it travels alone
+    emit: Emit | None = None  # set for a streaming request
+    span: Any = None  # the parent of its OpenTelemetry spans; None when tracing is off
+
+    # Filled in on the way, for the response or for the timeout's message.
+    missing: Collection[str] = ()
+    steps: Collection[str] = ()
+    batch: "Call | None" = None
+
+
+class Servable(Protocol):
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def max_rows(self) -> int:
+        """The most rows that one pass takes."""
+
+    @property
+    def passes(self) -> int:
+        """How many passes it takes at once to keep it busy."""
+
+    def infer(self, inputs: Tensors, call: Call) -> Answer:
+        """Start the work. A ServingError is raised here or by the answer; cancelling that abandons it.
+
+        The arrays may be shared with other steps, so nothing may write to them.
+        """

@@ -1,0 +1,1 @@
+"""The one server program: `pod` assembles what it serves, `http` and `grpc` expose that."""

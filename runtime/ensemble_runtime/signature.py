@@ -1,0 +1,109 @@
+"""What a servable takes and gives. Shapes name their dimensions, and `batch` marks the rows."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+from ensemble_runtime.errors import InvalidError, ModelError, ServingError, listed
+from ensemble_runtime.tensors import DATATYPES, DTYPES, Tensors
+
+BATCH = "batch"
+ANY = -1  # a free size with no name, which need agree with nothing
+
+Dim: TypeAlias = int | str
+Scalar: TypeAlias = bool | int | float | str
+Sizes: TypeAlias = dict[str, int]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    datatype: str
+    shape: tuple[Dim, ...]
+    pad_value: Scalar | None = None
+    default: Scalar | None = None
+    labels: tuple[str, ...] | None = None  # of the last axis
+
+    @cached_property
+    def batch_axis(self) -> int | None:
+        return self.shape.index(BATCH) if BATCH in self.shape else None
+
+    @property
+    def wire_shape(self) -> list[int]:
+        """The shape as the protocol's metadata gives it."""
+        return [dim if isinstance(dim, int) else ANY for dim in self.shape]
+
+    def __str__(self) -> str:
+        return f"{self.datatype} [{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+
+    @cached_property
+    def batched(self) -> bool:
+        return any(BATCH in tensor.shape for tensor in self.inputs)
+
+    @cached_property
+    def padded_dims(self) -> tuple[str, ...]:
+        """The named sizes that may differ within a batch: every input that has one can be padded."""
+        padded: dict[str, bool] = {}
+        for tensor in self.inputs:
+            for dim in tensor.shape:
+                if isinstance(dim, str) and dim != BATCH:
+                    can = tensor.pad_value is not None and BATCH in tensor.shape
+                    padded[dim] = padded.get(dim, True) and can
+        return tuple(dim for dim, can in padded.items() if can)
+
+    def unbatched(self) -> Self:
+        """The same tensors, without the promise that rows are independent."""
+        taken = {dim for tensor in (*self.inputs, *self.outputs) for dim in tensor.shape}
+        rows = "rows"
+        while rows in taken:
+            rows += "_"
+
+        def renamed(tensors: Iterable[TensorType]) -> tuple[TensorType, ...]:
+            return tuple(replace(t, shape=tuple(rows if d == BATCH else d for d in t.shape)) for t in tensors)
+
+        return replace(self, inputs=renamed(self.inputs), outputs=renamed(self.outputs))
+
+    def check_inputs(self, inputs: Tensors) -> Sizes:
+        """The size of each named dimension, or an InvalidError that names the tensor."""
+        return _check("input", self.inputs, inputs, {}, InvalidError)
+
+    def check_outputs(self, outputs: Tensors, sizes: Mapping[str, int]) -> None:
+        """Raise a ModelError unless `outputs` fit, given the sizes that `check_inputs` found."""
+        _check("output", self.outputs, outputs, dict(sizes), ModelError)
+
+
+def _check(
+    role: str, expected: tuple[TensorType, ...], given: Tensors, sizes: Sizes, error: type[ServingError]
+) -> Sizes:
+    if len(given) != len(expected):
+        raise error(_wrong_names(role, expected, given))
+    for tensor in expected:
+        array = given.get(tensor.name)
+        if array is None:
+            raise error(_wrong_names(role, expected, given))
+        fits = array.dtype == DTYPES[tensor.datatype] and array.ndim == len(tensor.shape)
+        why = ""
+        if fits:
+            for dim, size in zip(tensor.shape, array.shape, strict=True):
+                if isinstance(dim, int):
+                    fits = fits and dim in (size, ANY)
+                elif sizes.setdefault(dim, size) != size:
+                    fits, why = False, f" with {dim} = {sizes[dim]}"
+        if not fits:
+            came = f"{DATATYPES.get(array.dtype, array.dtype)} {list(array.shape)}"
+            raise error(f"{role} {tensor.name!r}: expected {tensor}{why}, but got {came}")
+    return sizes
+
+
+def _wrong_names(role: str, expected: tuple[TensorType, ...], given: Tensors) -> str:
+    names = [tensor.name for tensor in expected]
+    if unknown := [name for name in given if name not in names]:
+        return f"unknown {role} {listed(unknown)}; the {role}s are {listed(names)}"
+    return "; ".join(f"missing {role} {t.name!r} ({t})" for t in expected if t.name not in given)

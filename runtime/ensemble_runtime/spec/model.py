@@ -1,0 +1,111 @@
+"""`spec.models[]`: where a model comes from, what it takes and gives, and how it is batched."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ensemble_runtime.spec.fields import (
+    Count,
+    Datatype,
+    Duration,
+    Name,
+    Scalar,
+    Section,
+    TensorName,
+    Timeout,
+)
+from ensemble_runtime.spec.pod import PodSettings
+
+Format = Literal["pt2", "torchscript", "onnx", "keras", "huggingface", "python"]
+Convention = Literal["keywords", "positional", "dict", "list"]
+
+
+class Tensor(Section):
+    """One input or output. Where the artifact has a signature, write only what differs from it."""
+
+    name: TensorName
+    """The name that requests and steps use."""
+    datatype: Datatype | None = None
+    """The protocol's name for the element type. Strings and files are BYTES."""
+    shape: Annotated[list[int | str], Field(max_length=32)] | None = None
+    """Sizes and names. `batch` marks the rows; another name is a free size that must agree wherever it
+    stands in this model; -1 is any size; `[]` is a scalar."""
+    pad_value: Scalar | None = None
+    """Pad this input's named sizes with this value, so that different sizes share a batch."""
+    default: Scalar | None = None
+    """The value of a scalar input that the request leaves out."""
+    labels: Annotated[list[str], Field(min_length=1, max_length=100_000)] | None = None
+    """The class names along an output's last axis."""
+
+
+class Batching(Section):
+    """How requests share forward passes."""
+
+    max_batch_size: Count = 32
+    """The most rows in one pass. A larger request is sliced and put together again."""
+    max_queue_delay: Duration = "0s"
+    """How long an idle model waits for more rows."""
+    preferred_batch_sizes: Annotated[list[Count], Field(max_length=32)] = []
+    """Row counts that end the wait early."""
+    max_queued_rows: Count = 1_000_000
+    """Refuse a request that would make the queue longer. An empty queue admits any one request."""
+
+
+class Model(PodSettings):
+    """A model, and the pod that it runs in."""
+
+    name: Name
+    """A DNS label; `router` and `request` are reserved."""
+    uri: Annotated[str, Field(min_length=1, max_length=2048)] | None = None
+    """Where the artifact is: `hf://org/name[@revision]`, `s3://`, `gs://`, `az://`, `https://`,
+    `pvc://claim/path`, `configmap://name[/key]`, `file:///path`, `builtin://tile` or `builtin://stitch`.
+    A bare path, relative to the manifest, works with `ensemblectl run` only."""
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+    """The digest that the artifact must have."""
+    code: Annotated[str, Field(min_length=1, max_length=262_144)] | None = None
+    """Python source, in place of `uri` or beside it."""
+    requirements: Annotated[list[str], Field(max_length=128)] = []
+    """pip requirements that the pod installs before it is ready. `run` only checks them."""
+    format: Format | None = None
+    """The kind of artifact; inferred where the source shows it."""
+    entrypoint: str | None = None
+    """Python: the function or class to call, as `name` or `file.py:name`; `predict` by default."""
+    options: dict[str, Any] = {}
+    """Keywords for a Python class or a built-in model, or settings of the format."""
+    task: Literal["classify", "embed", "raw"] | None = None
+    """Hugging Face: what to serve; inferred from the model."""
+    inputs: Annotated[list[Tensor], Field(max_length=256)] = []
+    """The inputs; read from the artifact where it has them."""
+    outputs: Annotated[list[Tensor], Field(max_length=256)] = []
+    """The outputs; read from the artifact where it has them."""
+    call: Convention | None = None
+    """How several inputs reach the model; read from the artifact where it says, else `keywords`."""
+    batching: Batching = Batching()
+    """How requests share forward passes."""
+    instances: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Passes at once in one pod; by default 1, or 256 for an `async` function."""
+    device: Literal["cpu", "cuda"] | None = None
+    """Where it computes; `cuda` by default if the pod has `gpus`."""
+    precision: Literal["native", "fp32", "fp16", "bf16"] = "native"
+    """The float type to compute in. Inputs and outputs keep their datatypes."""
+    compile: bool = False
+    """Compile the model while it loads: a slower start for faster passes."""
+    pass_timeout: Timeout = "2m"
+    """A pass that outlasts both this and its callers' deadlines is hung, and ends the process."""
+    colocate_with: Name | None = None
+    """`router` or another model: run in that one's process, with no network hop, sharing its GPU."""
+    expose: bool = False
+    """Also answer at `/v2/models/<name>` on the router."""
+
+    @property
+    def scheme(self) -> str | None:
+        """The scheme of `uri`; None for a bare path, and for no `uri` at all."""
+        scheme, found, _ = (self.uri or "").partition("://")
+        return scheme if found else None
+
+    @property
+    def is_python(self) -> bool:
+        """Whether the manifest alone shows this to be Python code, whose signature it must then give."""
+        if self.format:
+            return self.format == "python"
+        return bool(self.code or self.entrypoint or (self.uri or "").endswith(".py"))

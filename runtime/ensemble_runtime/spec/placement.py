@@ -1,0 +1,101 @@
+"""Which pods a service is made of, what names each revision of them, and what each is told."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ensemble_runtime.spec.fields import Section
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.pod import PodSettings
+from ensemble_runtime.spec.service import ROUTER, EnsembleService, Spec
+
+HTTP_PORT, GRPC_PORT = 8000, 8001
+
+_SCALE = {"replicas", "autoscaling"}
+_POD_SETTINGS = {field.alias for field in PodSettings.model_fields.values()}
+
+
+class Pod(NamedTuple):
+    """One Deployment in a cluster; one process a replica under `run --split`."""
+
+    name: str  # `router`, or the model that hosts the others
+    revision: str  # changes with anything the user wrote for this pod, except its scale
+    settings: PodSettings
+    models: list[Model]
+
+
+class Link(Section):
+    """A model pod, as its router knows it."""
+
+    models: list[str]
+    revision: str
+    addresses: list[str]  # `host:port`; every address that a host resolves to is a replica
+
+
+class PodConfig(Section):
+    """All that the server program reads. `python -m ensemble_runtime.server FILE` takes it as JSON."""
+
+    service: str
+    name: str
+    revision: str
+    models: list[Model] = []  # those loaded here
+    gpus: int = 0
+    spec: Spec | None = None  # a router's graph
+    links: list[Link] = []
+
+    # The defaults are those of a pod in a cluster.
+    host: str | None = None  # every interface
+    port: int = HTTP_PORT
+    grpc_port: int | None = GRPC_PORT  # only a router listens on it
+    mounts: str = "/mnt/ensemble"  # holds configmap/<name>/ and pvc/<claim>/
+    keys: str | None = None  # a folder of files with a bearer key on each line
+    local: bool = False  # started by `ensemblectl run`
+    base: str | None = None  # the folder that bare paths start from
+    cpus: float | None = None  # this process's share, where no cgroup says
+
+    def dumps(self) -> str:
+        return json.dumps(self.written(), sort_keys=True)
+
+
+def pods_of(service: EnsembleService) -> list[Pod]:
+    """The model pods, and last the router, whose revision is that of the whole service."""
+    spec = service.spec
+    auth = spec.auth.written() if spec.auth else None
+    pods = []
+    for host in spec.models:
+        if not host.colocate_with:
+            models = [host, *(model for model in spec.models if model.colocate_with == host.name)]
+            written = sorted((_without(m, {*_SCALE, "expose"}) for m in models), key=lambda m: m["name"])
+            pods.append(Pod(host.name, _hash([written, auth]), host, models))
+    whole = _without(spec, {"rollout"})
+    whole.update(models=[_without(m, _SCALE) for m in spec.models], router=_without(spec.router, _SCALE))
+    inside = [model for model in spec.models if model.colocate_with == ROUTER]
+    return [*pods, Pod(ROUTER, _hash(whole), spec.router, inside)]
+
+
+def config_of(service: EnsembleService, pod: Pod, addresses: Callable[[Pod], list[str]]) -> PodConfig:
+    """A pod's configuration. Given the same addresses, it changes only when the pod's revision does."""
+    config: dict[str, Any] = {
+        "service": service.metadata.name,
+        "name": pod.name,
+        "revision": pod.revision,
+        "gpus": pod.settings.gpus,
+        "models": [_without(model, {*_POD_SETTINGS, "expose"}) for model in pod.models],
+    }
+    if pod.name == ROUTER:
+        config["spec"] = _without(service.spec, {"rollout", "router"})
+        config["spec"]["models"] = [_without(m, {*_POD_SETTINGS, "code"}) for m in service.spec.models]
+        config["links"] = [
+            {"models": [m.name for m in p.models], "revision": p.revision, "addresses": addresses(p)}
+            for p in pods_of(service)[:-1]
+        ]
+    return PodConfig.model_validate(config)
+
+
+def _without(section: Section, fields: set[Any]) -> dict[str, Any]:
+    return {key: value for key, value in section.written().items() if key not in fields}
+
+
+def _hash(written: object) -> str:
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:10]

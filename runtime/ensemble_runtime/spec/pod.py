@@ -1,0 +1,49 @@
+"""Pod settings: what `spec.router` and each model with a pod of its own may say."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ensemble_runtime.spec.fields import Count, Kubernetes, Section
+
+
+class Autoscaling(Section):
+    """Scale by measured busy time and queueing."""
+
+    min_replicas: Count = 1
+    """The fewest replicas."""
+    max_replicas: Count
+    """The most replicas."""
+    target_utilization: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """The share of its time that a replica should be busy, from 0 to 1."""
+
+
+class PodSettings(Section):
+    """How a pod is scheduled and scaled."""
+
+    gpus: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many `nvidia.com/gpu` each replica asks for."""
+    replicas: Count | None = None
+    """A fixed number of replicas; 1 unless `autoscaling` is set."""
+    autoscaling: Autoscaling | None = None
+    """Scale with load, in place of `replicas`."""
+    resources: Kubernetes | None = None
+    """The container's requests and limits. The CPU limit sets the number of threads."""
+    image: str | None = None
+    """An image to run in place of the operator's default; it must have ensemble-serving installed."""
+    env: list[Kubernetes] | None = None
+    """The container's environment variables. `run` applies those that have a `value`."""
+    env_from: list[Kubernetes] | None = None
+    """Secrets and ConfigMaps to read variables from, such as storage credentials."""
+    node_selector: dict[str, str] | None = None
+    """Labels that the node must have."""
+    tolerations: list[Kubernetes] | None = None
+    """Taints to tolerate, besides the GPU taint."""
+    service_account_name: str | None = None
+    """The pod's service account, for workload identity."""
+    pod_template: Kubernetes | None = None
+    """A patch to the pod template, for all else. The container is named `server`."""
+
+    @property
+    def initial_replicas(self) -> int:
+        return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1

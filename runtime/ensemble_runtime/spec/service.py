@@ -1,0 +1,57 @@
+"""The EnsembleService itself. `parse.py` makes one from a manifest's data."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from ensemble_runtime.spec.fields import Reference, Section, TensorName, Timeout
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.pod import PodSettings
+from ensemble_runtime.spec.step import Combine, Step
+
+GROUP, VERSION, KIND, PLURAL = "ensembleserving.io", "v1alpha1", "EnsembleService", "ensembleservices"
+API_VERSION = f"{GROUP}/{VERSION}"
+ROUTER, REQUEST = "router", "request"
+SERVICE_NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"  # that of a Kubernetes Service, which takes the name
+
+
+class Auth(Section):
+    """Demand a bearer key on every pod."""
+
+    secret_name: Annotated[str, Field(min_length=1, max_length=253)]
+    """A Secret in this namespace. Each line of each of its values is a valid key."""
+
+
+class Spec(Section):
+    """Several models, served as one."""
+
+    models: Annotated[list[Model], Field(max_length=64)] = []
+    """The models. Each gets a pod of its own unless it has `colocateWith`."""
+    combine: Combine | None = None
+    """Without `steps`: how the models' outputs are joined. Needed with two or more."""
+    steps: Annotated[list[Step], Field(max_length=128)] = []
+    """The graph. Steps run as soon as their inputs exist; their order here means nothing."""
+    outputs: Annotated[dict[TensorName, Reference], Field(max_length=256)] = {}
+    """A reference for each tensor of the response. By default, the one step that nothing reads."""
+    timeout: Timeout = "60s"
+    """The longest that a request may take."""
+    router: PodSettings = PodSettings()
+    """The router's pod."""
+    rollout: Literal["BlueGreen", "Recreate"] = "BlueGreen"
+    """`BlueGreen` starts changed pods beside the old ones; `Recreate` stops the replaced pods first."""
+    auth: Auth | None = None
+    """Demand a bearer key on every pod."""
+
+
+class Metadata(Section):
+    model_config = ConfigDict(extra="ignore")
+
+    name: Annotated[str, Field(max_length=63, pattern=SERVICE_NAME_PATTERN)]
+    namespace: str | None = None
+
+
+class EnsembleService(Section):
+    api_version: Literal["ensembleserving.io/v1alpha1"]
+    kind: Literal["EnsembleService"]
+    metadata: Metadata
+    spec: Spec

@@ -1,0 +1,72 @@
+"""`spec.steps[]`: the graph, wired by tensor."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ensemble_runtime.spec.fields import (
+    Count,
+    Name,
+    Reference,
+    Scalar,
+    Section,
+    StepName,
+    TensorName,
+    Timeout,
+)
+
+Method = Literal["mean", "median", "vote", "concat", "fallback", "all"]
+
+
+class Combine(Section):
+    """Join the results of several members."""
+
+    method: Method
+    """`mean`, `median`, `vote`, `concat` (last axis), `fallback` (row by row, the first member that
+    answered) or `all` (side by side, as `<member>.<tensor>`)."""
+    of: Annotated[list[Reference], Field(max_length=64)] = []
+    """The members. In `spec.combine`, every model by default."""
+    weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], Field(max_length=64)] | None = None
+    """For `mean` and `vote`: a number for every member. They are normalised."""
+    min_members: Count | None = None
+    """Answer as long as this many members do. By default a failed member fails the request."""
+
+
+class Remote(Section):
+    """A model on another Open Inference Protocol server."""
+
+    url: Annotated[str, Field(max_length=2048, pattern=r"^https?://[^/\s]+(/\S*)?$")]
+    """The server's address, such as `http://triton:8000`."""
+    model: Annotated[str, Field(min_length=1, max_length=253)]
+    """The model's name there."""
+
+
+class When(Section):
+    """Run a step only on the rows that match. Only a `fallback` may read such a step."""
+
+    tensor: Reference
+    """The tensor to test."""
+    max_below: float | None = None
+    """Match the rows whose largest value is below this."""
+    equals: Scalar | None = None
+    """Match the rows that equal this."""
+
+
+class Step(Section):
+    """One node of the graph: exactly one of `model`, `remote` and `combine`."""
+
+    name: StepName
+    """The name that references use; `request` is reserved."""
+    model: Name | None = None
+    """The model to call."""
+    remote: Remote | None = None
+    """A model to call on another server, once a request."""
+    combine: Combine | None = None
+    """Results to join."""
+    inputs: Annotated[dict[TensorName, Reference], Field(max_length=256)] | None = None
+    """A reference for each of the model's inputs: `request.<tensor>`, `<step>.<tensor>`, or `<step>` for
+    its only output. Left out, they are the request's tensors of the same names."""
+    when: When | None = None
+    """Run only on the rows that match."""
+    timeout: Timeout | None = None
+    """Fail the step if it takes longer. On a `combine`, how long each member may take."""

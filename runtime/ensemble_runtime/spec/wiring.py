@@ -1,0 +1,190 @@
+"""The graph as the manifest shows it: references, their order, and what is wrong with them.
+
+Datatypes and shapes are checked in `graph/plan.py`, once the signatures are known.
+"""
+
+import graphlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ensemble_runtime.errors import listed
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.problems import Location, Problem, choices
+from ensemble_runtime.spec.rules import repeated
+from ensemble_runtime.spec.service import REQUEST, Spec
+from ensemble_runtime.spec.step import Combine, Step
+
+
+class Source(NamedTuple):
+    step: str
+    tensor: str | None  # None stands for the step's only output
+
+
+def source_of(reference: str) -> Source:
+    step, dot, tensor = reference.partition(".")
+    return Source(step, tensor if dot else None)
+
+
+def steps_of(spec: Spec) -> list[Step]:
+    """The steps as written, or those that a plain list of models and its `combine` stand for."""
+    if spec.steps:
+        return spec.steps
+    names = [model.name for model in spec.models]
+    steps = [Step(name=name, model=name) for name in names]
+    if spec.combine:
+        combine = spec.combine.model_copy(update={"of": spec.combine.of or names})
+        steps.append(Step(name="Combine" if "combine" in names else "combine", combine=combine))
+    return steps
+
+
+def references_of(step: Step) -> dict[Location, str]:
+    """Everything that a step reads, by the field that says so."""
+    found: dict[Location, str] = {("inputs", name): ref for name, ref in (step.inputs or {}).items()}
+    if step.combine:
+        found.update({("combine", "of", index): ref for index, ref in enumerate(step.combine.of)})
+    if step.when:
+        found["when", "tensor"] = step.when.tensor
+    return found
+
+
+def in_order(steps: list[Step]) -> list[Step]:
+    """Each step after all that it reads."""
+    by_name = {step.name: step for step in steps}
+    reads = {s.name: [source_of(ref).step for ref in references_of(s).values()] for s in steps}
+    return [by_name[name] for name in graphlib.TopologicalSorter(reads).static_order() if name in by_name]
+
+
+def unread(steps: list[Step]) -> list[str]:
+    read = {source_of(ref).step for step in steps for ref in references_of(step).values()}
+    return [step.name for step in steps if step.name not in read]
+
+
+def weights_of(combine: Combine) -> list[float | None]:
+    """Each member's weight, which may be given under its reference or its step's name."""
+    if combine.weights is None:
+        return [1.0] * len(combine.of)
+    return [combine.weights.get(ref, combine.weights.get(source_of(ref).step)) for ref in combine.of]
+
+
+def graph_problems(spec: Spec) -> Iterator[Problem]:
+    if not spec.models and not spec.steps:
+        yield Problem(("spec", "models"), "list at least one model")
+        return
+    if spec.steps and spec.combine:
+        yield Problem(("spec", "combine"), "with `steps`, make this a step: {name: ..., combine: {...}}")
+    if not spec.steps and len(spec.models) > 1 and not spec.combine and not spec.outputs:
+        yield Problem(("spec",), "two or more models need `combine`, as in combine: {method: mean}")
+        return
+    yield from repeated(("spec", "steps"), [step.name for step in spec.steps])
+    steps = steps_of(spec)
+    graph = _Graph({step.name: step for step in steps}, {model.name: model for model in spec.models})
+    found: list[Problem] = []
+    for index, step in enumerate(steps):
+        found += graph.step_problems(("spec", "steps", index) if spec.steps else ("spec",), step)
+    for name, reference in spec.outputs.items():
+        found += graph.reference_problems(("spec", "outputs", name), reference, None)
+    yield from found
+    if not found:
+        yield from _shape_of_graph(spec, steps)
+
+
+def _shape_of_graph(spec: Spec, steps: list[Step]) -> Iterator[Problem]:
+    try:
+        in_order(steps)
+    except graphlib.CycleError as error:
+        yield Problem(("spec", "steps"), f"the steps form a cycle: {' -> '.join(error.args[1])}")
+        return
+    ends = unread(steps)
+    if not spec.outputs and len(ends) > 1:
+        yield Problem(("spec",), f"nothing reads {listed(ends)}; say what to answer with in `outputs`")
+    elif not spec.outputs and any(step.when for step in steps if step.name in ends):
+        yield Problem(("spec", "steps"), f"step {ends[0]!r} has `when`, so a `fallback` must read it")
+    used = {step.model for step in steps}
+    for index, model in enumerate(spec.models):
+        if model.name not in used and not model.expose:
+            message = f"no step calls {model.name!r}; add one, set `expose: true`, or remove the model"
+            yield Problem(("spec", "models", index), message)
+
+
+class _Graph(NamedTuple):
+    steps: dict[str, Step]
+    models: dict[str, Model]
+
+    def step_problems(self, at: Location, step: Step) -> Iterator[Problem]:
+        if step.name == REQUEST:
+            yield Problem((*at, "name"), f"{REQUEST!r} is reserved; choose another name")
+        if sum(kind is not None for kind in (step.model, step.remote, step.combine)) != 1:
+            yield Problem(at, "a step needs exactly one of `model`, `remote` and `combine`")
+        if step.model and step.model not in self.models:
+            yield Problem((*at, "model"), f"no model {step.model!r}; {choices(step.model, self.models)}")
+        if step.when and (step.when.max_below is None) == (step.when.equals is None):
+            yield Problem((*at, "when"), "needs exactly one of `maxBelow` and `equals`")
+        if step.combine:
+            yield from self._combine_problems((*at, "combine"), step.combine)
+            for field in ("inputs", "when"):
+                if getattr(step, field):
+                    yield Problem((*at, field), "this belongs on the members' steps, not on a `combine`")
+        model = self.models.get(step.model or "")
+        if model and model.is_python and step.inputs is not None:
+            names = [tensor.name for tensor in model.inputs]
+            for name in step.inputs:
+                if name not in names:
+                    message = f"step {step.name!r}: {model.name!r} has no such input; {choices(name, names)}"
+                    yield Problem((*at, "inputs", name), message)
+            if left := [t.name for t in model.inputs if t.name not in step.inputs and t.default is None]:
+                yield Problem((*at, "inputs"), f"step {step.name!r} must also map {listed(left)}")
+        for field, reference in references_of(step).items():
+            combine = step.combine if field[0] == "combine" else None
+            for problem in self.reference_problems((*at, *field), reference, combine):
+                yield problem._replace(message=f"step {step.name!r}: {problem.message}")
+
+    def reference_problems(self, at: Location, reference: str, reader: Combine | None) -> Iterator[Problem]:
+        name, tensor = source_of(reference)
+        if name == REQUEST:
+            if not tensor:
+                yield Problem(at, "name the tensor, as in request.image")
+            return
+        step = self.steps.get(name)
+        if step is None:
+            yield Problem(at, f"no step {name!r}; {choices(name, [*self.steps, REQUEST])}")
+            return
+        if step.when and not (reader and reader.method == "fallback"):
+            yield Problem(at, f"{name!r} has `when`, so only a `fallback` may read it")
+        model = self.models.get(step.model or "")
+        if model and model.is_python:
+            names = [output.name for output in model.outputs]
+            if tensor is not None and tensor not in names:
+                yield Problem(at, f"{name!r} has no output {tensor!r}; {choices(tensor, names)}")
+            elif tensor is None and len(names) > 1 and not reader:
+                yield Problem(
+                    at, f"{name!r} has the outputs {listed(names)}; name one, as in {name}.{names[0]}"
+                )
+
+    def _combine_problems(self, at: Location, combine: Combine) -> Iterator[Problem]:
+        members = combine.of
+        if not members or len(set(members)) != len(members):
+            yield Problem((*at, "of"), "list the members, each once")
+            return
+        if combine.weights is not None:
+            weights = weights_of(combine)
+            known = {*members, *(source_of(member).step for member in members)}
+            if combine.method not in ("mean", "vote"):
+                yield Problem((*at, "weights"), "only `mean` and `vote` take weights")
+            elif None in weights or not known.issuperset(combine.weights):
+                yield Problem((*at, "weights"), f"give a weight to each of {listed(members)}, and no other")
+            elif not any(weights):
+                yield Problem((*at, "weights"), "at least one weight must be above zero")
+        if combine.min_members and combine.min_members > len(members):
+            yield Problem((*at, "minMembers"), f"there are only {len(members)} members")
+        if combine.min_members and combine.method == "concat":
+            yield Problem((*at, "minMembers"), "`concat` needs every member, or its columns would shift")
+        if combine.method == "fallback" and (combine.min_members or len(members)) == len(members):
+            for index, member in enumerate(members[:-1]):
+                step = self.steps.get(source_of(member).step)
+                if not (step and step.when):
+                    yield Problem(
+                        (*at, "of", index),
+                        f"{member!r} answers every row, so {listed(members[index + 1 :])} could never be "
+                        "used; put it last, give it a `when`, or set `minMembers: 1` to fall back on failure",
+                    )
+                    break

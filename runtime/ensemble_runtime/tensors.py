@@ -1,0 +1,72 @@
+"""Named tensors, their protocol datatypes, and their layout as raw bytes."""
+
+import math
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from ensemble_runtime.errors import InvalidError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Tensors: TypeAlias = dict[str, Array]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),  # each element is a `bytes`
+}
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()}
+FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
+
+_LENGTH = struct.Struct("<I")
+
+
+def strings(values: Iterable[str | bytes], shape: Sequence[int]) -> Array:
+    """A BYTES tensor from a flat run of values. Text is stored as UTF-8."""
+    flat = [value.encode() if isinstance(value, str) else value for value in values]
+    return np.array(flat, dtype=object).reshape(shape)
+
+
+def to_bytes(array: Array) -> Buffer:
+    """The protocol's raw form: row-major, and a length before each string. Copies only where it must."""
+    if array.dtype == object:
+        return b"".join(_LENGTH.pack(len(value)) + value for value in array.flat)
+    return array.ravel().view(np.uint8).data
+
+
+def from_bytes(name: str, datatype: str, shape: Sequence[int], data: Buffer) -> Array:
+    """The inverse of `to_bytes`. A numeric result is a view of `data`."""
+    dtype, count = DTYPES[datatype], math.prod(shape)
+    if datatype == "BYTES":
+        return strings(_split_strings(name, count, memoryview(data)), shape)
+    if len(data) != count * dtype.itemsize:
+        raise InvalidError(
+            f"tensor {name!r}: {datatype} {list(shape)} takes {count * dtype.itemsize} bytes, "
+            f"but {len(data)} came"
+        )
+    array: Array = np.ndarray(shape, dtype, data)
+    if datatype == "BOOL" and count and array.view(np.uint8).max() > 1:
+        raise InvalidError(f"tensor {name!r}: each BOOL is a byte of 0 or 1, but a larger one came")
+    return array
+
+
+def _split_strings(name: str, count: int, data: memoryview) -> list[bytes]:
+    values: list[bytes] = []
+    at = 0
+    while len(values) < count and at + _LENGTH.size <= len(data):
+        start = at + _LENGTH.size
+        at = start + _LENGTH.unpack_from(data, at)[0]
+        values.append(bytes(data[start:at]))
+    if len(values) != count or at != len(data):
+        raise InvalidError(
+            f"tensor {name!r}: expected {count} BYTES elements, each a 4-byte length and that many bytes, "
+            f"but the {len(data)} bytes that came do not divide so"
+        )
+    return values
