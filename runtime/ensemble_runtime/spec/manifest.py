@@ -26,8 +26,8 @@ class Manifest(NamedTuple):
 class _Loader(yaml.CSafeLoader):
     """PyYAML, with the scalars on which it differs from kubectl's parser read as kubectl reads them."""
 
-    bool_values = {**yaml.CSafeLoader.bool_values, "y": True, "n": False}  # noqa: RUF012
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    bool_values = {**yaml.CSafeLoader.bool_values, "y": True, "n": False}
+    yaml_implicit_resolvers = {
         first: [
             (tag, form) for tag, form in resolvers if tag in (f"{_TAG}null", f"{_TAG}merge", f"{_TAG}bool")
         ]
@@ -50,7 +50,7 @@ for _kind, _form, _first in (
     ("int", r"[-+]?(0b[01_]+|0x[0-9a-fA-F_]+|0[0-7_]*|[1-9][0-9_]*)$", "-+0123456789"),
     ("float", r"[-+]?((\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$", "-+.0123456789"),
 ):
-    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_form), list(_first))  # type: ignore[no-untyped-call]
+    _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_form), list(_first))
 
 
 def read_manifest(path: Path) -> Manifest:

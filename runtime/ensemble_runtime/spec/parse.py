@@ -55,7 +55,8 @@ def _explain(error: ErrorDetails, data: Any) -> Problem:
     elif kind == "string_type" and isinstance(value, bool):
         message = 'YAML reads a bare y, n, yes, no, on or off as a boolean; quote it, as in "y"'
     elif kind == "string_type" and isinstance(value, int | float):
-        message = f'expected text; quote it, as in "{value}"'
+        fix = f'quote it, as in "{value}"'
+        message = f"{value} is not a whole size" if "shape" in location else f"expected text; {fix}"
     elif kind == "string_pattern_mismatch" and error["ctx"]["pattern"] in _PATTERNS:
         message = f"{value!r:.80} is not a valid name; use {_PATTERNS[error['ctx']['pattern']]}"
     elif kind == "value_error":

@@ -29,5 +29,7 @@ def choices(wrong: str, valid: Collection[str]) -> str:
     """The fix for a name that is not among `valid`."""
     by_lower = {name.lower(): name for name in valid}
     close = difflib.get_close_matches(wrong.lower(), by_lower, n=1)
-    guess = f"did you mean {by_lower[close[0]]!r}? " if close else ""
-    return f"{guess}The choices are {listed(valid)}" if guess else f"the choices are {listed(valid)}"
+    guess = f"did you mean {by_lower[close[0]]!r}?" if close else ""
+    if guess and len(valid) > 8:
+        return guess
+    return f"{guess} The choices are {listed(valid)}" if guess else f"the choices are {listed(valid)}"

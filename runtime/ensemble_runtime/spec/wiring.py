@@ -121,9 +121,9 @@ class _Graph(NamedTuple):
             yield Problem((*at, "when"), "needs exactly one of `maxBelow` and `equals`")
         if step.combine:
             yield from self._combine_problems((*at, "combine"), step.combine)
-            for field in ("inputs", "when"):
-                if getattr(step, field):
-                    yield Problem((*at, field), "this belongs on the members' steps, not on a `combine`")
+            for name in ("inputs", "when"):
+                if getattr(step, name):
+                    yield Problem((*at, name), "this belongs on the members' steps, not on a `combine`")
         model = self.models.get(step.model or "")
         if model and model.is_python and step.inputs is not None:
             names = [tensor.name for tensor in model.inputs]
