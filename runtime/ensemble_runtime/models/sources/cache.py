@@ -1,0 +1,77 @@
+"""The download cache. Each address has a folder:
+
+lock               held while one process looks or downloads, so that the others wait and reuse
+partial/           the download in progress; only ever read by the process that wrote it
+<digest>/          a finished download, renamed into place and hashed again on every use
+<digest>.entry     which file in it is the artifact
+<version>.version  the digest that this version of the remote content had
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.sources.artifact import Artifact, check_digest, digest_of
+from ensemble_runtime.models.sources.remote import Source, retrying
+
+
+def download(source: Source, pinned: str | None) -> Artifact:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ensemble-serving")
+    folder = root / "artifacts" / _key(f"{source.uri} {source.selection}")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise LoadError(f"cannot make the cache ({error}); set XDG_CACHE_HOME to a writable folder") from None
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # A pinned digest says what the content is, so a copy that has it needs no network.
+        if pinned and (kept := _kept(folder, pinned.lower())):
+            return kept
+        try:
+            return retrying(source.uri, lambda: _refresh(source, folder, pinned))
+        finally:
+            shutil.rmtree(folder / "partial", ignore_errors=True)
+
+
+def _refresh(source: Source, folder: Path, pinned: str | None) -> Artifact:
+    listing = source.look()
+    note = folder / f"{_key(listing.version or '')}.version"
+    if listing.version and not pinned and note.exists() and (kept := _kept(folder, note.read_text())):
+        return kept
+
+    partial = folder / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    for name, save in listing.files.items():
+        if {"", ".", ".."} & set(name.split("/")):
+            raise LoadError(f"{name!r} cannot be the name of a file")
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        retrying(source.uri, lambda: save(partial / name))  # noqa: B023 (called before the loop moves on)
+    digest = check_digest(_digest(partial, listing.entry), pinned)
+    if not _kept(folder, digest):  # a whole copy may be in use, so it is never replaced
+        shutil.rmtree(folder / digest, ignore_errors=True)
+        (folder / f"{digest}.entry").write_text(listing.entry)
+        partial.rename(folder / digest)
+    note.write_text(digest)
+    return Artifact(folder / digest / listing.entry, digest)
+
+
+def _kept(folder: Path, digest: str) -> Artifact | None:
+    with suppress(OSError):
+        entry = (folder / f"{digest}.entry").read_text()
+        if _digest(folder / digest, entry) == digest:
+            return Artifact(folder / digest / entry, digest)
+    return None
+
+
+def _digest(download: Path, entry: str) -> str:
+    """A file that came with others, as an ONNX graph does with its weights, is hashed together with them."""
+    alone = entry and len(list((download / entry).parent.iterdir())) == 1
+    return digest_of(download / entry if alone else download)
+
+
+def _key(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,76 @@
+"""What every remote scheme offers the cache, and how an attempt at it is retried and reported."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from tqdm import tqdm
+
+from ensemble_runtime.errors import LoadError
+
+T = TypeVar("T")
+
+PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds between attempts
+
+_log = logging.getLogger(__name__)
+
+
+class TransientError(Exception):
+    """A failure that may pass, such as a broken connection. A LoadError would only happen again."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What is at an address now."""
+
+    version: str | None  # changes whenever the content does; None where the server cannot tell
+    files: dict[str, Callable[[Path], None]]  # by relative path, a function that saves the file
+    entry: str = ""  # the file that is the artifact; empty for the whole folder
+
+
+class Source(Protocol):
+    @property
+    def uri(self) -> str: ...
+
+    @property
+    def selection(self) -> str:
+        """Whatever else decides which files are taken."""
+
+    def look(self) -> Listing: ...
+
+
+def is_transient(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def retrying(uri: str, attempt: Callable[[], T]) -> T:
+    for pause in PAUSES:
+        try:
+            return attempt()
+        except TransientError as error:
+            _log.warning("%s: %s; trying again in %gs", redacted(uri, uri), redacted(str(error), uri), pause)
+            time.sleep(pause)
+    try:
+        return attempt()
+    except TransientError as error:
+        raise LoadError(f"{error} (tried {len(PAUSES) + 1} times)") from None
+
+
+def save(chunks: Iterable[bytes], size: int | None, to: Path) -> None:
+    """Write a download, with a progress bar if stderr is a terminal."""
+    bar = tqdm(desc=to.name, total=size, unit="B", unit_scale=True, leave=False, disable=None)
+    with bar, to.open("wb") as file:
+        for chunk in chunks:
+            bar.update(file.write(chunk))
+
+
+def redacted(text: str, uri: str = "") -> str:
+    """The text with the user, the password and the query taken out of every address in it."""
+    if "://" in uri and (query := uri.partition("?")[2]):
+        text = text.replace(f"?{query}", "")
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\")]*", r"\1", text)
