@@ -1,0 +1,79 @@
+"""How named tensors reach a model's arguments, and how what it returns becomes named tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ensemble_runtime.errors import ModelError, listed
+from ensemble_runtime.signature import TensorType
+from ensemble_runtime.spec.model import Convention
+from ensemble_runtime.tensors import DTYPES, Array, Tensors, strings
+
+
+def caller(
+    function: Callable[..., Any], convention: Convention, inputs: Sequence[TensorType]
+) -> Callable[[Mapping[str, Any]], Any]:
+    """Where order counts it is the signature's, never the request's."""
+    names = [tensor.name for tensor in inputs]
+    match convention:
+        case "keywords":
+            return lambda values: function(**values)
+        case "positional":
+            return lambda values: function(*[values[name] for name in names])
+        case "dict":
+            return lambda values: function({name: values[name] for name in names})
+        case "list":
+            return lambda values: function([values[name] for name in names])
+
+
+def named(result: Any, outputs: Sequence[TensorType]) -> Mapping[str, Any]:
+    """An array, a tuple or a dict, by output name. A list is the values of a lone output."""
+    if isinstance(result, Mapping):
+        return result
+    several = isinstance(result, tuple) or (isinstance(result, list) and len(outputs) > 1)
+    values = result if several else (result,)
+    if len(values) != len(outputs):
+        names = listed(tensor.name for tensor in outputs)
+        raise ModelError(f"it returned {len(values)} value(s), but its outputs are {names}")
+    return {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
+
+
+def arrays(result: Any, outputs: Sequence[TensorType]) -> Tensors:
+    """New arrays, so that a buffer which the model reuses cannot change an earlier answer."""
+    datatypes = {tensor.name: tensor.datatype for tensor in outputs}
+    return {
+        name: _array(name, value, datatypes[name]) if name in datatypes else value
+        for name, value in named(result, outputs).items()
+    }
+
+
+def _array(name: str, value: Any, datatype: str) -> Array:
+    if isinstance(value, Mapping):
+        paths = listed(f"{name}.{key}" for key in value)
+        raise ModelError(f"output {name!r} is nested ({paths}); return one flat dict of tensors")
+    if hasattr(value, "detach"):
+        from ensemble_runtime.models.torch_host import to_array
+
+        value = to_array(value.detach().cpu())
+    if datatype == "BYTES":
+        array = np.array(value, dtype=object)
+        for element in array.flat:
+            if not isinstance(element, str | bytes):
+                raise ModelError(f"output {name!r}: expected bytes or str, but got {type(element).__name__}")
+        return strings(array.flat, array.shape)
+    array = np.array(value, order="C")
+    if array.dtype == object and not isinstance(value, np.ndarray):
+        raise ModelError(f"output {name!r}: expected an array, but got {type(value).__name__}")
+    return _cast(array, DTYPES[datatype])
+
+
+def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
+    """Cast where nothing that was meant is lost. The rest is left for the signature to refuse."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind in "iu" and dtype.kind in "iuf":
+        cast = array.astype(dtype)
+        return cast if array.size == 0 or (cast == array).all() else array
+    harmless = np.can_cast(array.dtype, dtype) or (array.dtype, dtype) == (np.float64, np.float32)
+    return array.astype(dtype) if harmless or array.size == 0 else array

@@ -1,0 +1,95 @@
+"""A model's signature: what its artifact says, amended by what its manifest says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
+from ensemble_runtime.spec.model import Model, Tensor
+
+
+def signature_of(model: Model, found: Signature | None = None) -> Signature:
+    """Tensors keep the artifact's order, so a format can match them up by position."""
+    if found is None:
+        signature = Signature(_complete("inputs", model.inputs), _complete("outputs", model.outputs))
+    else:
+        inputs, outputs = _amend_all("input", found.inputs, model.inputs), found.outputs
+        signature = _follow_renames(found, Signature(inputs, outputs))
+        signature = replace(signature, outputs=_amend_all("output", signature.outputs, model.outputs))
+    for tensor in signature.outputs:
+        if signature.batched != (BATCH in tensor.shape):
+            raise LoadError(
+                f"output {tensor.name!r} is {tensor}, but `batch` must stand in some input and in every "
+                "output, or nowhere; give their shapes under `inputs` and `outputs`"
+            )
+    return signature
+
+
+def _complete(role: str, written: Sequence[Tensor]) -> tuple[TensorType, ...]:
+    tensors = tuple(
+        _amend(role, TensorType(t.name, t.datatype, tuple(t.shape)), t)
+        for t in written
+        if t.datatype and t.shape is not None
+    )
+    if not tensors or len(tensors) != len(written):
+        raise LoadError(
+            f"the artifact does not describe its {role}; list them all, as in "
+            f"{role}: [{{name: x, datatype: FP32, shape: [batch, 4]}}]"
+        )
+    return tensors
+
+
+def _amend_all(role: str, found: Sequence[TensorType], written: Sequence[Tensor]) -> tuple[TensorType, ...]:
+    by_name = {tensor.name: tensor for tensor in written}
+    names = [tensor.name for tensor in found]
+    new = [tensor for tensor in written if tensor.name not in names]
+    if new and len(written) != len(found):
+        raise LoadError(
+            f"the artifact has no {role} {listed(t.name for t in new)}; its {role}s are {listed(names)}. "
+            "To rename them, list them all in that order"
+        )
+    by_name.update(zip((name for name in names if name not in by_name), new, strict=False))
+    return tuple(_amend(role, t, by_name[t.name]) if t.name in by_name else t for t in found)
+
+
+def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
+    shape = found.shape if written.shape is None else tuple(written.shape)
+    labels = tuple(written.labels) if written.labels else found.labels
+    tensor = TensorType(
+        written.name,
+        written.datatype or found.datatype,
+        shape,
+        found.pad_value if written.pad_value is None else written.pad_value,
+        found.default if written.default is None else written.default,
+        labels,
+    )
+    fits = len(shape) == len(found.shape) and all(
+        theirs in (ours, ANY) or isinstance(theirs, str) or ours == BATCH
+        for ours, theirs in zip(shape, found.shape, strict=True)
+    )
+    if tensor.datatype != found.datatype or not fits:
+        raise LoadError(f"{role} {written.name!r} is {tensor} in the manifest, but {found} in the artifact")
+    if labels and shape and isinstance(shape[-1], int) and shape[-1] not in (ANY, len(labels)):
+        raise LoadError(f"{role} {written.name!r} is {tensor}, but has {len(labels)} labels")
+    return tensor
+
+
+def _follow_renames(found: Signature, amended: Signature) -> Signature:
+    """A size that the manifest renames in one input is renamed wherever else the artifact has it."""
+    renamed = {
+        theirs: ours
+        for before, after in zip(found.inputs, amended.inputs, strict=True)
+        for theirs, ours in zip(before.shape, after.shape, strict=True)
+        if isinstance(theirs, str) and theirs != ours
+    }
+
+    def follow(before: TensorType, after: TensorType) -> TensorType:
+        if before.shape != after.shape:
+            return after
+        return replace(
+            after, shape=tuple(renamed.get(d, d) if isinstance(d, str) else d for d in after.shape)
+        )
+
+    return Signature(
+        tuple(map(follow, found.inputs, amended.inputs)), tuple(map(follow, found.outputs, amended.outputs))
+    )

@@ -1,0 +1,70 @@
+"""Where a model computes, and with how many threads."""
+
+import contextlib
+import logging
+import os
+import sys
+from pathlib import Path
+
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.placement import PodConfig
+
+log = logging.getLogger(__name__)
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def device_of(model: Model, config: PodConfig) -> str:
+    wanted = model.device or ("cuda" if config.gpus or model.gpus else "cpu")
+    if wanted == "cpu" or model.scheme == "builtin":
+        return "cpu"
+    if _gpu_count():
+        return "cuda"
+    if not config.local:
+        raise LoadError(
+            "it is to run on a GPU, but CUDA finds none; check the node's driver, or set device: cpu"
+        )
+    log.warning("%s asks for a GPU, but there is none here, so it runs on the CPU", model.name)
+    return "cpu"
+
+
+def _gpu_count() -> int:
+    """Asks the driver, since a model need not use torch."""
+    import ctypes
+
+    count = ctypes.c_int(0)
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuInit(0) == 0:
+            driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def threads_of(model: Model, config: PodConfig) -> int:
+    """For each instance. Libraries count the node's cores, and would be throttled under a pod's limit."""
+    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):  # in torch's order
+        if os.environ.get(variable, "").isdecimal():
+            return max(int(os.environ[variable]), 1)
+    sharing = sum(other.scheme != "builtin" for other in config.models) or 1
+    return max(int((config.cpus or cpu_limit()) / sharing / (model.instances or 1)), 1)
+
+
+def cpu_limit() -> float:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of `max`
+            quota, period = map(int, " ".join((CGROUP / file).read_text() for file in files).split())
+            if quota > 0:
+                return min(quota / period, cores)
+    return cores
+
+
+def use_threads(count: int) -> None:
+    """Limit the libraries loaded so far. OpenMP's limit belongs to the calling thread."""
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(count, "openmp" if "OPENBLAS_NUM_THREADS" in os.environ else None)
+    if torch := sys.modules.get("torch"):
+        torch.get_num_threads()  # a thread's first call sets its limit, and would undo ours
+        torch.set_num_threads(count)

@@ -1,0 +1,69 @@
+"""What a format is given, and what it hands back. Each file in `formats/` is one `load(setup) -> Loaded`.
+
+A format raises LoadError with the cause and the fix; `load.py` adds the model's name.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.signature import Signature
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.tensors import Tensors
+
+# Gives the outputs by name, or as `calling.named` takes them. It may be an `async` function.
+Forward: TypeAlias = Callable[[Tensors], Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Model
+    path: Path | None = None  # the download, a file or a folder; None where there is no artifact
+    device: str = "cpu"
+    threads: int = 1  # for each instance
+
+    def file(self, suffix: str) -> Path:
+        """The artifact, or the only file of this kind in its folder."""
+        assert self.path is not None
+        if not self.path.is_dir():
+            return self.path
+        found = files_in(self.path, suffix)
+        if len(found) != 1:
+            names = listed(file.relative_to(self.path) for file in found)
+            raise LoadError(f"expected one {suffix} file, but found {names}; point `uri` at the file")
+        return found[0]
+
+    def options(self, **defaults: Any) -> dict[str, Any]:
+        """The model's `options` over these defaults, which also give their names and types."""
+        for name, value in self.model.options.items():
+            if name not in defaults:
+                raise LoadError(f"unknown option {name!r}; this format's options are {listed(defaults)}")
+            if type(value) is not type(defaults[name]):
+                raise LoadError(f"option {name!r} must be a {type(defaults[name]).__name__}, not {value!r}")
+        return {**defaults, **self.model.options}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    signature: Signature
+    forward: Forward
+
+    inline: bool = False  # it never waits for anything, so a short pass may run on the event loop
+    isolated: bool = False  # it neither writes to its inputs nor keeps its outputs, so nothing is copied
+    instances: int = 1  # where the manifest does not say
+    max_rows: int | None = None  # where the artifact sets a limit
+    fixed_rows: int | None = None  # the only batch size that `forward` takes; short batches are filled
+
+    # For the warm-up.
+    tolerance: float = 1e-4  # how far rounding may move an output, as a share of its largest value
+    sizes: Mapping[str, int] | None = None  # sizes of named dimensions that the artifact is known to take
+    example: Callable[[int], Tensors] | None = None  # so many differing rows, where random ones will not do
+    prepare: Callable[[Tensors], None] | None = None  # called by each instance, with a full batch
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """Leaves out hidden folders, where a mounted ConfigMap keeps a second copy of each file."""
+    found = folder.rglob(f"*{suffix}")
+    return sorted(f for f in found if not any(part.startswith(".") for part in f.relative_to(folder).parts))

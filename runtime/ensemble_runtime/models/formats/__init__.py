@@ -1,0 +1,63 @@
+"""One file a format. To add one, write its `load` and name it here and in the spec's `Format`."""
+
+import importlib
+import zipfile
+from pathlib import Path
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.format import Loaded, Setup, files_in
+
+# Each format's extra, and the suffixes that show it.
+_FORMATS = {
+    "pt2": ("torch", [".pt2"]),
+    "onnx": ("onnx", [".onnx"]),
+    "keras": ("keras", [".keras", ".h5"]),
+    "torchscript": ("torch", [".pt", ".pth", ".ts", ".torchscript"]),
+    "huggingface": ("huggingface", []),
+    "python": ("torch", [".py"]),
+}
+# What tells the zip archives apart, for a download whose name does not.
+_MEMBERS = {"archive_format": "pt2", "model.weights.h5": "keras", "data.pkl": "torchscript"}
+
+
+def load(setup: Setup) -> Loaded:
+    loaded: Loaded
+    if setup.model.scheme == "builtin":
+        loaded = importlib.import_module("ensemble_runtime.models.builtin").load(setup)
+        return loaded
+    name = format_of(setup)
+    try:
+        module = importlib.import_module(f"{__name__}.{name}")
+    except ModuleNotFoundError as error:
+        install = f"pip install 'ensemble-serving[{_FORMATS[name][0]}]'"
+        raise LoadError(
+            f"the {name} format needs {error.name}, which is not installed; run: {install}"
+        ) from None
+    loaded = module.load(setup)
+    return loaded
+
+
+def format_of(setup: Setup) -> str:
+    model, path = setup.model, setup.path
+    if model.format or model.is_python or path is None:
+        return model.format or "python"
+    if model.task or (path / "config.json").is_file():
+        return "huggingface"
+    found = [
+        name
+        for name, (_, suffixes) in _FORMATS.items()
+        if any(files_in(path, suffix) if path.is_dir() else path.suffix == suffix for suffix in suffixes)
+    ] or _inside(path)
+    if len(found) != 1:
+        raise LoadError(
+            f"cannot tell the format of {path.name!r}; set `format` to one of {listed(found or _FORMATS)}"
+        )
+    return found[0]
+
+
+def _inside(path: Path) -> list[str]:
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        members = {Path(member).name for member in archive.namelist()}
+    return [name for member, name in _MEMBERS.items() if member in members][:1]

@@ -1,0 +1,148 @@
+"""A function, an `async` function, a class or a `torch.nn.Module`, from `code` or from a file."""
+
+import inspect
+import itertools
+import linecache
+import sys
+import traceback
+import types
+from pathlib import Path
+from typing import Any
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.calling import caller
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded, Setup, files_in
+from ensemble_runtime.models.passes import describe
+from ensemble_runtime.signature import Signature
+from ensemble_runtime.spec.model import Convention
+from ensemble_runtime.tensors import Tensors
+
+_ASYNC_INSTANCES = 256
+_numbers = itertools.count()
+
+
+def load(setup: Setup) -> Loaded:
+    model = setup.model
+    signature = signature_of(model)
+    file, _, name = (model.entrypoint or "predict").rpartition(":")
+    source, filename = _source(setup, file)
+    try:
+        entry = _entry(_module(source, filename), name)
+        target = _build(entry, setup) if inspect.isclass(entry) else entry
+    except LoadError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == filename]
+        where = f" (line {lines[-1]} of {Path(filename).name})" if lines else ""
+        hint = "; add it to `requirements`" if isinstance(error, ModuleNotFoundError) else ""
+        raise LoadError(f"{describe(error)}{where}{hint}") from error
+    if not callable(target):
+        raise LoadError(f"{name!r} cannot be called; it must be a function, or a class with __call__")
+    if model.options and not inspect.isclass(entry):
+        raise LoadError(f"`options` are keywords for a class, but {name!r} is not one")
+
+    torch = sys.modules.get("torch")
+    if torch and isinstance(target, torch.nn.Module):
+        from ensemble_runtime.models.formats.module import load_module
+
+        convention = _convention(target.forward, signature, model.call)
+        return load_module(setup, target, signature, convention, _weights(setup, entry, filename))
+    if model.compile or model.precision != "native":
+        raise LoadError(f"`precision` and `compile` are for a torch.nn.Module, but {name!r} is not one")
+    forward = caller(target, _convention(target, signature, model.call), signature.inputs)
+    if not (inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(target.__call__)):
+        return Loaded(signature, forward, tolerance=1e-2 if setup.device == "cuda" else Loaded.tolerance)
+
+    async def awaited(inputs: Tensors) -> Any:
+        return await forward(inputs)
+
+    return Loaded(signature, awaited, instances=_ASYNC_INSTANCES)
+
+
+def _source(setup: Setup, file: str) -> tuple[str | bytes, str]:
+    model, path = setup.model, setup.path
+    if model.code and not file:
+        filename = f"code of {model.name}"
+        linecache.cache[filename] = (len(model.code), None, model.code.splitlines(keepends=True), filename)
+        return model.code, filename
+    if path is None:
+        raise LoadError(f"`entrypoint` names the file {file!r}, but there is no `uri` to find it in")
+    if path.is_dir():
+        found = {str(f.relative_to(path)): f for f in files_in(path, ".py")}
+        if file not in found and (file or len(found) != 1):
+            raise LoadError(f"set `entrypoint` to file.py:name, where the file is one of {listed(found)}")
+        path = found[file] if file else next(iter(found.values()))
+    _allow_neighbours(path.parent)
+    return path.read_bytes(), str(path)
+
+
+_folders: list[str] = []
+
+
+def _allow_neighbours(folder: Path) -> None:
+    """Let a file import those beside it, even if an earlier model had a `utils.py` of its own."""
+    for earlier in _folders:
+        if earlier != str(folder):
+            for neighbour in folder.iterdir():
+                origin = getattr(sys.modules.get(neighbour.stem), "__file__", None)
+                if origin and Path(origin).is_relative_to(Path(earlier) / neighbour.name):
+                    for name in [n for n in sys.modules if n.partition(".")[0] == neighbour.stem]:
+                        del sys.modules[name]
+    # After the installed packages, which a stray `numpy.py` must not hide; before other models' folders.
+    sys.path[:] = [entry for entry in sys.path if entry not in _folders]
+    _folders.insert(0, str(folder))
+    sys.path += _folders
+
+
+def _module(source: str | bytes, filename: str) -> types.ModuleType:
+    module = types.ModuleType(f"ensemble_model_{next(_numbers)}")
+    module.__file__ = filename
+    sys.modules[module.__name__] = module  # dataclasses and pickle look it up
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _entry(module: types.ModuleType, name: str) -> Any:
+    if not hasattr(module, name):
+        own = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+        ]
+        raise LoadError(f"the code defines no {name!r}; set `entrypoint` to one of {listed(own)}")
+    return getattr(module, name)
+
+
+def _takes(entry: Any, parameter: str) -> bool:
+    return inspect.isclass(entry) and parameter in inspect.signature(entry.__init__).parameters
+
+
+def _build(entry: type, setup: Setup) -> Any:
+    offered = {"path": setup.path and str(setup.path), "device": setup.device}
+    given = {key: value for key, value in offered.items() if value and _takes(entry, key)}
+    return entry(**{**given, **setup.model.options})
+
+
+def _weights(setup: Setup, entry: Any, filename: str) -> Path | None:
+    """The download, where a module's own code will not have read it."""
+    is_code = setup.path is not None and Path(filename).is_relative_to(setup.path)
+    return None if is_code or _takes(entry, "path") else setup.path
+
+
+def _convention(function: Any, signature: Signature, written: Convention | None) -> Convention:
+    """As written, else keywords; a lone input fits a lone parameter whatever its name."""
+    try:
+        parameters = inspect.signature(function)
+    except ValueError:  # written in C
+        return written or "positional"
+    names = [tensor.name for tensor in signature.inputs]
+    tries: list[Convention] = [written] if written else ["keywords", "positional"][: 1 + (len(names) == 1)]  # type: ignore[assignment]
+    for convention in tries:
+        try:
+            caller(parameters.bind, convention, signature.inputs)(dict.fromkeys(names))
+        except TypeError:
+            continue
+        return convention
+    raise LoadError(
+        f"it takes {parameters}, which the inputs {listed(names)} do not fit with `call: {tries[0]}`; "
+        "rename them, or set `call` to keywords, positional, dict or list"
+    )

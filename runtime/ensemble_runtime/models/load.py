@@ -1,0 +1,122 @@
+"""From a pod's configuration to models that are ready: fetch, load, warm up, start. Next: `runner.py`."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+
+from ensemble_runtime.errors import LoadError, ServingError
+from ensemble_runtime.models import devices, formats, requirements
+from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.passes import Passes, describe, size_of, take_rows
+from ensemble_runtime.models.probe import probe
+from ensemble_runtime.models.runner import Runner
+from ensemble_runtime.signature import BATCH
+from ensemble_runtime.spec.fields import seconds
+from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.placement import PodConfig
+from ensemble_runtime.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+async def load_models(config: PodConfig) -> dict[str, Runner]:
+    """Downloads run together. Loads take turns, since importing a framework is not thread-safe."""
+    loop = asyncio.get_running_loop()
+    for model in config.models:
+        if model.requirements:  # before any model imports a version that another would replace
+            await _off_loop(model, requirements.provide, model.requirements, install=not config.local)
+    downloads = [_off_loop(model, _fetch, model, config) for model in config.models]
+    runners = {}
+    try:
+        for model, download in zip(config.models, downloads, strict=True):
+            log.info("loading %s", model.name)
+            started = time.monotonic()
+            runners[model.name] = await _off_loop(model, _load, model, config, *await download, loop)
+            log.info("%s is ready in %.1fs", model.name, time.monotonic() - started)
+    finally:
+        for download in downloads:
+            if not download.cancel() and not download.cancelled():
+                download.exception()  # only the first failure is reported
+    return runners
+
+
+def _off_loop(model: Model, work: Callable[..., T], *args: object, **keywords: object) -> asyncio.Future[T]:
+    """Not an executor's thread, which Ctrl-C would have to wait for."""
+    done: Future[T] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            with _blamed_on(model):
+                done.set_result(work(*args, **keywords))
+        except LoadError as error:
+            done.set_exception(error)
+
+    threading.Thread(target=run, name=f"load-{model.name}", daemon=True).start()
+    return asyncio.wrap_future(done)
+
+
+@contextlib.contextmanager
+def _blamed_on(model: Model) -> Iterator[None]:
+    place = f"model {model.name!r}"
+    try:
+        yield
+    except BaseException as error:
+        cause = str(error) if isinstance(error, LoadError | ServingError) else describe(error)
+        raise LoadError(cause if cause.startswith(place) else f"{place}: {cause}") from error
+
+
+def _fetch(model: Model, config: PodConfig) -> tuple[Path | None, str]:
+    path, digest = None, ""
+    if model.uri and model.scheme != "builtin":
+        from ensemble_runtime.models.sources import fetch
+
+        artifact = fetch(model, config)
+        path, digest = artifact.path, artifact.digest
+    return path, hashlib.sha256(f"{digest}\n{model.code or ''}".encode()).hexdigest()
+
+
+def _load(
+    model: Model, config: PodConfig, path: Path | None, digest: str, loop: asyncio.AbstractEventLoop
+) -> Runner:
+    setup = Setup(model, path, devices.device_of(model, config), devices.threads_of(model, config))
+    loaded = formats.load(setup)
+    devices.use_threads(setup.threads)
+    work = Passes(model.name, loaded)
+
+    def run(inputs: Tensors) -> Tensors:
+        if work.is_async:
+            return asyncio.run_coroutine_threadsafe(work.run_async(inputs), loop).result()
+        return work.run(inputs, size_of(inputs))
+
+    max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
+    signature, example = probe(model.name, loaded, run, max_rows)
+    work.serve_as(signature)
+    runner = Runner(
+        work,
+        digest=digest,
+        max_rows=max_rows,
+        instances=model.instances or loaded.instances,
+        timeout=seconds(model.pass_timeout),
+    )
+
+    def prepare() -> None:
+        devices.use_threads(setup.threads)
+        if loaded.prepare and example and signature.batched:
+            rows = signature.check_inputs(example)[BATCH]
+            full = [row % rows for row in range(loaded.fixed_rows or max_rows)]
+            loaded.prepare(take_rows(example, signature.inputs, full))
+
+    runner.start(prepare)
+    if loaded.inline:
+        loop.call_soon_threadsafe(devices.use_threads, setup.threads)
+    return runner

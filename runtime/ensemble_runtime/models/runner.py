@@ -1,0 +1,131 @@
+"""A loaded model as a servable: decides where each pass runs. `passes.py` runs it."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from ensemble_runtime.errors import ServingError
+from ensemble_runtime.models import watchdog
+from ensemble_runtime.models.passes import Passes, size_of
+from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.tensors import Tensors
+
+_SHORT_SECONDS = 0.001
+
+
+class Pace:
+    """Which sizes of input have been reliably quick. For those, a thread costs more than the pass."""
+
+    def __init__(self) -> None:
+        self._credit: defaultdict[int, float] = defaultdict(float)  # by the size's power of two
+
+    def is_short(self, size: int) -> bool:
+        return self._credit[size.bit_length()] >= 3
+
+    def note(self, size: int, seconds: float) -> None:
+        # A short pass earns one credit, and a long one costs four for each millisecond. So one hiccup
+        # changes nothing, and a model whose time depends on its inputs' values stays on its thread.
+        change = 1 if seconds <= _SHORT_SECONDS else -4 * seconds / _SHORT_SECONDS
+        key = size.bit_length()
+        self._credit[key] = min(max(self._credit[key] + change, -1000), 16)
+
+
+class Runner:
+    """`infer` is one pass, over inputs that a batcher has validated, merged and padded."""
+
+    def __init__(self, work: Passes, *, digest: str, max_rows: int, instances: int, timeout: float) -> None:
+        self.signature = work.signature
+        self.digest, self.max_rows, self.passes = digest, max_rows, instances
+        self._work, self._timeout = work, timeout
+        self._pace = Pace() if work.loaded.inline else None
+        self._jobs: queue.SimpleQueue[tuple[Tensors, int, float, Answer] | None] = queue.SimpleQueue()
+        self._on_threads = 0
+        self._slots = asyncio.Semaphore(instances)  # for an `async` function
+
+    def start(self, prepare: Callable[[], None]) -> None:
+        """Start a thread for each instance, in turn, once it has run `prepare`. Blocks."""
+        for index in range(0 if self._work.is_async else self.passes):
+            ready: Future[None] = Future()
+            name = f"{self._work.name}-{index}"
+            threading.Thread(target=self._serve, args=(prepare, ready), name=name, daemon=True).start()
+            ready.result()
+        self._work.count(self.passes)
+        watchdog.start()
+
+    def close(self) -> None:
+        """Let the threads end, and with them the model's memory."""
+        for _ in range(self.passes):
+            self._jobs.put(None)
+
+    def infer(self, inputs: Tensors, call: Call) -> Answer:
+        loop = asyncio.get_running_loop()
+        if self._work.is_async:
+            return loop.create_task(self._await(inputs, call))
+        answer: Answer = loop.create_future()
+        size = size_of(inputs)
+        if self._pace and not self._on_threads and self._pace.is_short(size):
+            try:
+                answer.set_result(self._run(inputs, size))
+            except ServingError as error:
+                answer.set_exception(error)
+        else:
+            self._on_threads += 1
+            self._jobs.put((inputs, size, time.monotonic() + call.deadline - loop.time(), answer))
+        return answer
+
+    def _run(self, inputs: Tensors, size: int) -> Tensors:
+        if not self._pace:
+            return self._work.run(inputs, size)
+        started = time.thread_time()  # not the clock, which also counts waiting for a core or the GIL
+        try:
+            return self._work.run(inputs, size)
+        finally:
+            self._pace.note(size, time.thread_time() - started)
+
+    def _serve(self, prepare: Callable[[], None], ready: Future[None]) -> None:
+        try:
+            prepare()
+        except BaseException as error:
+            ready.set_exception(error)
+            return
+        ready.set_result(None)
+        while job := self._jobs.get():
+            self._take(*job)
+            del job  # or an idle model would hold on to its last batch
+
+    def _take(self, inputs: Tensors, size: int, deadline: float, answer: Answer) -> None:
+        outcome: Tensors | Exception = {}
+        if not answer.cancelled():
+            watchdog.running[answer] = self._work.name, max(deadline, time.monotonic() + self._timeout)
+            try:
+                outcome = self._run(inputs, size)
+            except Exception as error:
+                outcome = error
+            del watchdog.running[answer]
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            answer.get_loop().call_soon_threadsafe(self._settle, answer, outcome)
+
+    def _settle(self, answer: Answer, outcome: Tensors | Exception) -> None:
+        self._on_threads -= 1
+        if answer.done():
+            return
+        if isinstance(outcome, Exception):
+            answer.set_exception(outcome)
+        else:
+            answer.set_result(outcome)
+
+    async def _await(self, inputs: Tensors, call: Call) -> Tensors:
+        async with self._slots:
+            # The second of grace lets a function that is only slow be cancelled at its deadline.
+            left = call.deadline - asyncio.get_running_loop().time() + 1
+            key = object()
+            watchdog.running[key] = self._work.name, time.monotonic() + max(left, self._timeout)
+            try:
+                return await self._work.run_async(inputs)
+            finally:
+                del watchdog.running[key]

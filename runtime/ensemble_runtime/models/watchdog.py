@@ -1,0 +1,48 @@
+"""Ends the process when a model can no longer serve, so that it is replaced.
+
+A thread cannot be killed and a CUDA context cannot be repaired; exiting is the only cure for either.
+"""
+
+import functools
+import logging
+import os
+import sys
+import threading
+import time
+from typing import NoReturn
+
+log = logging.getLogger(__name__)
+
+EXIT_STATUS = 70
+
+# Each pass in progress, with its model's name and the monotonic time at which it counts as hung.
+running: dict[object, tuple[str, float]] = {}
+
+
+@functools.cache
+def start() -> None:
+    threading.Thread(target=_watch, name="watchdog", daemon=True).start()
+
+
+def _watch() -> None:
+    while True:
+        time.sleep(0.25)
+        now = time.monotonic()
+        for name, hung_at in running.copy().values():
+            if now > hung_at:
+                _end(f"a pass of {name} has outlasted its callers' deadlines and passTimeout, so it is hung")
+
+
+def check_cuda(name: str) -> None:
+    """After a failed pass: an error such as a device-side assertion fails every later CUDA call too."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda and cuda.is_initialized():
+        try:
+            cuda.current_stream().synchronize()
+        except RuntimeError as error:
+            _end(f"a pass of {name} broke the CUDA context ({str(error).splitlines()[0]})")
+
+
+def _end(why: str) -> NoReturn:
+    log.critical("%s; exiting to be restarted", why)
+    os._exit(EXIT_STATUS)
