@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.sources.artifact import Artifact, check_digest, digest_of
-from ensemble_runtime.models.sources.remote import Source, retrying
+from ensemble_runtime.models.sources.remote import Listing, Source, retrying
 
 
 def download(source: Source, pinned: str | None) -> Artifact:
@@ -38,24 +38,28 @@ def download(source: Source, pinned: str | None) -> Artifact:
 
 
 def _refresh(source: Source, folder: Path, pinned: str | None) -> Artifact:
-    listing = source.look()
-    note = folder / f"{_key(listing.version or '')}.version"
-    if listing.version and not pinned and note.exists() and (kept := _kept(folder, note.read_text())):
-        return kept
+    with source.look() as listing:
+        note = folder / f"{_key(listing.version or '')}.version"
+        if listing.version and not pinned and note.exists() and (kept := _kept(folder, note.read_text())):
+            return kept
+        artifact = _store(listing, folder, pinned)
+    note.write_text(artifact.digest)
+    return artifact
 
+
+def _store(listing: Listing, folder: Path, pinned: str | None) -> Artifact:
     partial = folder / "partial"
     shutil.rmtree(partial, ignore_errors=True)
     for name, save in listing.files.items():
         if {"", ".", ".."} & set(name.split("/")):
             raise LoadError(f"{name!r} cannot be the name of a file")
         (partial / name).parent.mkdir(parents=True, exist_ok=True)
-        retrying(source.uri, lambda: save(partial / name))  # noqa: B023 (called before the loop moves on)
+        save(partial / name)
     digest = check_digest(_digest(partial, listing.entry), pinned)
     if not _kept(folder, digest):  # a whole copy may be in use, so it is never replaced
         shutil.rmtree(folder / digest, ignore_errors=True)
         (folder / f"{digest}.entry").write_text(listing.entry)
         partial.rename(folder / digest)
-    note.write_text(digest)
     return Artifact(folder / digest / listing.entry, digest)
 
 

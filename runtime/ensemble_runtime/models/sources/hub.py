@@ -14,7 +14,7 @@ from huggingface_hub import errors
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.sources.artifact import belongs
-from ensemble_runtime.models.sources.remote import Listing, TransientError, is_transient
+from ensemble_runtime.models.sources.remote import Listing, TransientError, is_transient, redact_log
 from ensemble_runtime.spec.model import Model
 
 _ONE_FILE = {
@@ -31,6 +31,8 @@ _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja",
 # The copies of a transformers model that a repository keeps for other runtimes.
 _COPIES = r"(onnx|openvino|coreml)/.*|(pytorch|tf|flax|rust)_model\b.*|model\.(onnx|tflite)"
 
+redact_log("httpx2")
+
 
 class Reader:
     def __init__(self, model: Model) -> None:
@@ -39,7 +41,8 @@ class Reader:
         self._repository, _, revision = self.uri.removeprefix("hf://").partition("@")
         self._revision = revision or None
 
-    def look(self) -> Listing:
+    @contextmanager
+    def look(self) -> Iterator[Listing]:
         with _translated():
             if hub.is_offline_mode():
                 snapshot = Path(
@@ -51,23 +54,30 @@ class Reader:
                 info = hub.model_info(self._repository, revision=self._revision, timeout=30)
                 commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
         needed, entry = choose(sorted(filter(belongs, names)), self.selection)
-        return Listing(
+        yield Listing(
             f"{commit} {needed}", {name: partial(self._link, commit, name) for name in needed}, entry
         )
 
     def _link(self, commit: str, name: str, to: Path) -> None:
         with _translated():
-            to.symlink_to(Path(hub.hf_hub_download(self._repository, name, revision=commit)).resolve())
+            # Asked for by the revision's name, which the hub's cache then remembers for use offline.
+            path = Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
+        if commit not in path.parts:
+            raise TransientError("the repository changed during the download")
+        to.symlink_to(path.resolve())
 
 
 def choose(names: list[str], format: str) -> tuple[list[str], str]:
-    """The files to take, and the one that is the artifact, unless they all are."""
+    """The files to take, and the one that is the artifact, unless they all are.
+
+    The weights come last, so that offline their presence shows that the rest arrived.
+    """
     weights = next(filter(None, ([n for n in names if re.fullmatch(kind, n)] for kind in _WEIGHTS)), [])
     rest = [name for name in names if name not in weights and not re.fullmatch(_COPIES, name)]
     if format == "python":  # code may read anything
-        return (weights + rest if weights else names), ""
+        return (rest + weights if weights else names), ""
     if format in ("", "huggingface") and weights and "config.json" in names:
-        return weights + [name for name in rest if name.endswith(_SETTINGS)], ""
+        return [name for name in rest if name.endswith(_SETTINGS)] + weights, ""
     if format == "huggingface":
         raise LoadError(f"there is no config.json with weights for transformers among {listed(names)}")
 

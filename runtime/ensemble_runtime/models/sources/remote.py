@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -40,7 +41,8 @@ class Source(Protocol):
     def selection(self) -> str:
         """Whatever else decides which files are taken."""
 
-    def look(self) -> Listing: ...
+    def look(self) -> AbstractContextManager[Listing]:
+        """Its files can be saved until the context ends."""
 
 
 def is_transient(status: int) -> bool:
@@ -72,5 +74,15 @@ def redacted(text: str, uri: str = "") -> str:
     """The text with the user, the password and the query taken out of every address in it."""
     if "://" in uri and (query := uri.partition("?")[2]):
         text = text.replace(f"?{query}", "")
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    text = re.sub(r"(?<=://)([^/\s]*|[^/\s:\[]*:(?!\d+/)\S*)@", "", text)  # a password may hold a slash
     return re.sub(r"(://[^\s?]*)\?[^\s'\")]*", r"\1", text)
+
+
+def redact_log(name: str) -> None:
+    """HTTP libraries log each address in full, signature and all."""
+
+    def redact(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redacted(record.getMessage()), ()
+        return True
+
+    logging.getLogger(name).addFilter(redact)
