@@ -1,5 +1,7 @@
 """What can go wrong with a request. Each transport maps these to its own codes."""
 
+import logging
+import traceback
 from collections.abc import Iterable
 from typing import ClassVar, Self
 
@@ -51,6 +53,12 @@ class UnauthorizedError(InvalidError):
     status = 401
 
 
+class ForbiddenError(InvalidError):
+    """The call comes from a web page that has no business making it."""
+
+    status = 403
+
+
 class NotFoundError(InvalidError):
     """Nothing is served under that name."""
 
@@ -66,6 +74,15 @@ class TooLargeError(InvalidError):
 BY_STATUS: dict[int, type[ServingError]] = {
     error.status: error for error in (*ServingError.__subclasses__(), *InvalidError.__subclasses__())
 }
+
+
+def as_serving_error(error: BaseException) -> ServingError:
+    """Anything else is a fault of the server: its traceback goes to the log, and not to the caller."""
+    if isinstance(error, ServingError):
+        return error
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger(__name__).error("internal error, %s:\n%s", type(error).__name__, frames)
+    return ModelError(f"internal error ({type(error).__name__}); the server's log has the details")
 
 
 class LoadError(Exception):

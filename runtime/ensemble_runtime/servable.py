@@ -28,10 +28,11 @@ class Call:
     emit: Emit | None = None  # set for a streaming request
     span: Any = None  # the parent of its OpenTelemetry spans; None when tracing is off
 
-    # Filled in on the way, for the response or for the timeout's message.
-    missing: Collection[str] = ()
-    steps: Collection[str] = ()
+    # Filled in on the way.
+    missing: Collection[str] = ()  # members that a quorum went without
+    steps: Collection[str] = ()  # those running now, for a timeout to name
     batch: "Call | None" = None
+    seconds: float = 0.0  # how long the model itself took, without queues and the network
 
 
 class Servable(Protocol):

@@ -82,12 +82,14 @@ class Signature:
 def _check(
     role: str, expected: tuple[TensorType, ...], given: Tensors, sizes: Sizes, error: type[ServingError]
 ) -> Sizes:
-    if len(given) != len(expected):
-        raise error(_wrong_names(role, expected, given))
+    found = 0
     for tensor in expected:
         array = given.get(tensor.name)
         if array is None:
-            raise error(_wrong_names(role, expected, given))
+            if tensor.default is None:
+                raise error(_wrong_names(role, expected, given))
+            continue
+        found += 1
         fits = array.dtype == DTYPES[tensor.datatype] and array.ndim == len(tensor.shape)
         why = ""
         if fits:
@@ -99,6 +101,8 @@ def _check(
         if not fits:
             came = f"{DATATYPES.get(array.dtype, array.dtype)} {list(array.shape)}"
             raise error(f"{role} {tensor.name!r}: expected {tensor}{why}, but got {came}")
+    if found != len(given):
+        raise error(_wrong_names(role, expected, given))
     return sizes
 
 
@@ -106,4 +110,5 @@ def _wrong_names(role: str, expected: tuple[TensorType, ...], given: Tensors) ->
     names = [tensor.name for tensor in expected]
     if unknown := [name for name in given if name not in names]:
         return f"unknown {role} {listed(unknown)}; the {role}s are {listed(names)}"
-    return "; ".join(f"missing {role} {t.name!r} ({t})" for t in expected if t.name not in given)
+    missing = [tensor for tensor in expected if tensor.name not in given and tensor.default is None]
+    return "; ".join(f"missing {role} {tensor.name!r} ({tensor})" for tensor in missing)

@@ -1,5 +1,6 @@
 """Named tensors, their protocol datatypes, and their layout as raw bytes."""
 
+import contextlib
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.errors import InvalidError, listed
+from ensemble_runtime.limits import ELEMENTS, RANK
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Tensors: TypeAlias = dict[str, Array]
@@ -32,6 +34,38 @@ def strings(values: Iterable[str | bytes], shape: Sequence[int]) -> Array:
     """A BYTES tensor from a flat run of values. Text is stored as UTF-8."""
     flat = [value.encode() if isinstance(value, str) else value for value in values]
     return np.array(flat, dtype=object).reshape(shape)
+
+
+def scalar(name: str, datatype: str, value: bool | int | float | str) -> Array:
+    """A tensor of no dimensions, from a parameter or a manifest. Nothing is converted silently."""
+    if datatype == "BYTES":
+        if isinstance(value, str):
+            return strings([value], ())
+    elif not isinstance(value, str) and isinstance(value, bool) == (datatype == "BOOL"):
+        with contextlib.suppress(OverflowError, ValueError), np.errstate(over="ignore"):
+            array = np.array(value, DTYPES[datatype])
+            if np.isfinite(array) if datatype in FLOATS else array.item() == value:
+                return array
+    raise InvalidError(f"input {name!r}: expected a {datatype} value, but got {value!r:.80}")
+
+
+def check_header(name: str, datatype: str, shape: Sequence[int]) -> None:
+    """Refuse a declared datatype or shape that no tensor can have, before anything is allocated for it."""
+    if datatype not in DTYPES:
+        raise InvalidError(
+            f"tensor {name!r:.80}: unknown datatype {datatype!r:.80}; use one of {listed(DTYPES)}"
+        )
+    if len(shape) > RANK:
+        raise InvalidError(f"tensor {name!r:.80}: {len(shape)} dimensions are more than the limit of {RANK}")
+    count = 1
+    for size in shape:
+        # Zeros are skipped: [0, 2**62] holds nothing, yet the steps after it would size things by it.
+        count *= size or 1
+        if size < 0 or count > ELEMENTS:
+            raise InvalidError(
+                f"tensor {name!r:.80}: expected sizes of 0 or more, and at most {ELEMENTS:,} elements, "
+                f"but the shape is {list(shape)}"
+            )
 
 
 def to_bytes(array: Array) -> Buffer:

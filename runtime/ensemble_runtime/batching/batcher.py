@@ -1,0 +1,273 @@
+"""A queue in front of a servable: calls wait here, and a free pass takes the next batch of them.
+
+The same batcher stands before a loaded model, before the link to a model's replicas, and at the door of a
+whole graph. A caller never pays for its batch-mates: a failed batch is split until the guilty call fails
+alone, and each call keeps its own deadline.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ensemble_runtime import metrics, tracing
+from ensemble_runtime.batching import rows
+from ensemble_runtime.batching.pace import Pace
+from ensemble_runtime.batching.policy import Policy, Queue, Waiting
+from ensemble_runtime.errors import (
+    DeadlineError,
+    InvalidError,
+    ModelError,
+    OverloadedError,
+    ServingError,
+    UnavailableError,
+    as_serving_error,
+)
+from ensemble_runtime.servable import Answer, Call, Servable
+from ensemble_runtime.tensors import Tensors
+
+_KNOWN_LAYOUTS = 4096
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Entry(Waiting):
+    inputs: Tensors
+    call: Call
+    layout: rows.Layout
+    answer: Answer
+    slices: dict[int, Tensors] | None = None  # answered so far, by first row
+    answered: int = 0
+    span: Any = None
+
+
+_Part = tuple[_Entry, int, int]
+
+
+@dataclass(slots=True, eq=False)
+class _Pass:
+    parts: list[_Part]
+    suspect: bool = False
+    backlog: bool = False
+    call: Call = field(init=False)
+    padded: dict[str, int] = field(init=False)
+    started: float = 0.0
+    started_exactly: float = 0.0  # the loop's clock ticks only in milliseconds
+
+
+class Batcher:
+    def __init__(self, name: str, inner: Servable, policy: Policy) -> None:
+        self.name, self.signature, self._inner, self.policy = name, inner.signature, inner, policy
+        self.max_rows = inner.max_rows if self.signature.batched else 1
+        self._loop = asyncio.get_running_loop()
+        self._queue: Queue[_Entry] = Queue(policy if self.signature.batched else Policy(), self.max_rows)
+        self._pace = Pace(self.max_rows)
+        self._entries: dict[Answer, _Entry] = {}
+        self._again: deque[_Pass] = deque()
+        self._running: dict[Answer, _Pass] = {}
+        self._scheduled = False
+        self._timer: asyncio.TimerHandle | None = None
+        # A layout depends on shapes alone unless some input has no `batch`, whose value then counts.
+        by_shape = all(tensor.batch_axis is not None for tensor in self.signature.inputs)
+        self._layouts: dict[Hashable, rows.Layout] | None = {} if by_shape else None
+        self._waits = metrics.QUEUE_SECONDS.labels(name)
+        metrics.QUEUED_ROWS.labels(name).set_function(lambda: self._queue.rows)
+
+    @property
+    def passes(self) -> int:
+        return self._inner.passes
+
+    def infer(self, inputs: Tensors, call: Call) -> Answer:
+        layout, answer = self._layout(inputs), self._loop.create_future()
+        if not layout.rows:
+            wanted = [t for t in self.signature.outputs if call.outputs is None or t.name in call.outputs]
+            answer.set_result(rows.empty(wanted, layout.sizes))
+            return answer
+        now, rank = self._loop.time(), call.priority or math.inf
+        if self._queue.rows:
+            self._admit(layout.rows, rank, call.deadline - now)
+        key = answer if call.suspect else (layout.key, call.outputs)
+        length = layout.length if layout.padded else None
+        entry = _Entry(
+            layout.rows, key, length, rank, now, inputs=inputs, call=call, layout=layout, answer=answer
+        )
+        if call.span is not None:
+            entry.span = tracing.child(f"queue {self.name}", call.span)
+            tracing.end_with(entry.span, answer)
+        self._entries[answer] = entry
+        self._queue.add(entry)
+        answer.add_done_callback(self._abandon)
+        self._wake()
+        return answer
+
+    def _layout(self, inputs: Tensors) -> rows.Layout:
+        if self._layouts is None:
+            return rows.layout_of(self.signature, inputs)
+        shapes = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
+        layout = self._layouts.get(shapes)
+        if layout is None:
+            if len(self._layouts) >= _KNOWN_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[shapes] = rows.layout_of(self.signature, inputs)
+        return layout
+
+    def _admit(self, count: int, rank: float, seconds_left: float) -> None:
+        """Refuse now what would otherwise wait, and then miss its deadline."""
+        waiting = self._queue.rows + count
+        if waiting > self.policy.max_queued_rows:
+            raise OverloadedError(f"the queue is full, with {self._queue.rows} rows; try again shortly")
+        if (waiting + 1) * self._pace.seconds > seconds_left:
+            ahead = self._queue.rows_ahead(rank, count)
+            wait = self._pace.wait(ahead + count, len(self._running), self.passes)
+            if ahead and wait > seconds_left:
+                raise OverloadedError(f"the queue is {wait:.2f}s long, past the deadline; try again shortly")
+
+    def _wake(self) -> None:
+        # Soon rather than now, so that the calls that arrive in one turn of the loop go together.
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self, at: float = 0.0) -> None:
+        self._scheduled = False
+        now = max(self._loop.time(), at)
+        # Counted beforehand: passes that end at once must not keep the loop from its other work.
+        for _ in range(self.passes - len(self._running)):
+            if self._again:
+                self._launch(self._again.popleft(), now)
+            elif not self._queue.rows:
+                return
+            elif parts := self._queue.take(now, self._pace.overhead):
+                self._waits.observe(now - parts[0][0].arrived)
+                self._launch(_Pass(parts, parts[0][0].call.suspect, self._queue.rows > 0), now)
+            else:
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = self._loop.call_at(due := self._queue.due(), self._dispatch, due)
+                return
+        if (self._again or self._queue.rows) and len(self._running) < self.passes:
+            self._wake()
+
+    def _launch(self, batch: _Pass, now: float) -> None:
+        for entry, _, _ in batch.parts:
+            if entry.call.deadline <= now:
+                self._fail(entry, DeadlineError("the deadline passed while it waited"))
+        batch.parts = [part for part in batch.parts if not part[0].answer.done()]
+        if not batch.parts:
+            return
+        batch.call = _shared_call(self.name, batch)
+        batch.started, batch.started_exactly = now, time.perf_counter()
+        try:
+            answer = self._inner.infer(self._assemble(batch), batch.call)
+        except Exception as error:
+            answer = self._loop.create_future()
+            answer.set_exception(error)
+        if batch.call.span is not None:
+            tracing.end_with(batch.call.span, answer)
+        if answer.done():
+            self._settle(batch, answer)
+        else:
+            self._running[answer] = batch
+            answer.add_done_callback(partial(self._finish, batch))
+
+    def _assemble(self, batch: _Pass) -> Tensors:
+        types, dims = self.signature.inputs, self.signature.padded_dims
+        batch.padded = {d: max(part[0].layout.padded[i] for part in batch.parts) for i, d in enumerate(dims)}
+        tensors = [
+            entry.inputs if stop - start == entry.rows else rows.take(types, entry.inputs, start, stop)
+            for entry, start, stop in batch.parts
+        ]
+        return rows.merge(types, tensors, batch.padded)
+
+    def _finish(self, batch: _Pass, answer: Answer) -> None:
+        del self._running[answer]
+        self._settle(batch, answer)
+        self._dispatch()
+
+    def _settle(self, batch: _Pass, answer: Answer) -> None:
+        count = sum([stop - start for _, start, stop in batch.parts])
+        seconds = self._loop.time() - batch.started
+        if answer.cancelled():
+            self._pace.passed(max(seconds, self._pace.seconds), count, batch.backlog)
+            return
+        try:
+            outputs = answer.result()
+            self._pace.passed(seconds, count, batch.backlog)
+            if batch.padded:
+                self._account(batch, count)
+            self._deliver(batch, outputs)
+        except Exception as error:
+            self._retry(batch, as_serving_error(error))
+
+    def _account(self, batch: _Pass, count: int) -> None:
+        positions = count * math.prod(batch.padded.values())
+        real = sum((entry.length or 0) * (stop - start) for entry, start, stop in batch.parts)
+        metrics.ELEMENTS.labels(self.name).inc(positions)
+        metrics.PADDING.labels(self.name).inc(positions - real)
+        seconds = batch.call.seconds or time.perf_counter() - batch.started_exactly
+        self._pace.cost(positions, seconds)
+        for entry, start, stop in batch.parts:
+            entry.call.seconds += seconds * (stop - start) / count
+
+    def _deliver(self, batch: _Pass, outputs: Tensors) -> None:
+        types, alone, at = self.signature.outputs, len(batch.parts) == 1, 0
+        for entry, start, stop in batch.parts:
+            own = outputs if alone else rows.take(types, outputs, at, at := at + stop - start)
+            if entry.answer.done():
+                continue
+            if batch.padded and not alone:
+                own = rows.trim(types, own, {dim: entry.layout.sizes[dim] for dim in batch.padded})
+            if stop - start < entry.rows:
+                entry.slices = entry.slices or {}
+                entry.answered += 0 if start in entry.slices else stop - start
+                entry.slices[start] = own
+                if entry.answered < entry.rows:
+                    continue
+                own = rows.join(types, entry.slices)
+            del self._entries[entry.answer]
+            entry.answer.remove_done_callback(self._abandon)
+            entry.answer.set_result(own)
+
+    def _retry(self, batch: _Pass, error: ServingError) -> None:
+        parts = batch.parts
+        if isinstance(error, ModelError | InvalidError) and len(parts) > 1:
+            self._again += _Pass(parts[: len(parts) // 2]), _Pass(parts[len(parts) // 2 :])
+            return
+        lost = isinstance(error, UnavailableError) and self.signature.batched and not batch.suspect
+        for part in parts:
+            if lost and part[0].call.retry:
+                self._again.append(_Pass([part], suspect=True))
+            else:
+                self._fail(part[0], type(error)(*error.args))
+
+    def _fail(self, entry: _Entry, error: ServingError) -> None:
+        self._queue.remove(entry)
+        if not entry.answer.done():
+            entry.answer.set_exception(error)
+
+    def _abandon(self, answer: Answer) -> None:
+        """A call has failed, timed out or lost its caller. Drop its rows, and passes that only it wanted."""
+        self._queue.remove(self._entries.pop(answer))
+        for running, batch in self._running.items():
+            if all(part[0].answer.done() for part in batch.parts):
+                running.cancel()
+
+
+def _shared_call(name: str, batch: _Pass) -> Call:
+    calls = [part[0].call for part in batch.parts]
+    shared = Call(
+        deadline=max([call.deadline for call in calls]),
+        priority=min([call.priority for call in calls if call.priority], default=0),
+        outputs=calls[0].outputs,
+        retry=False,
+        suspect=batch.suspect,
+    )
+    for call in calls:
+        call.batch = shared
+    if spans := [part[0].span for part in batch.parts if part[0].span is not None]:
+        shared.span = tracing.child(f"batch {name}", spans[0], spans[1:])
+        shared.span.set_attribute("ensemble.batch.rows", sum(stop - start for _, start, stop in batch.parts))
+    return shared

@@ -1,0 +1,44 @@
+"""What recent passes say about the next: how long a queue will take, and what a pass costs by itself."""
+
+import math
+
+_WEIGHT = 0.1  # of the newest pass
+_COST_WEIGHT = 0.01  # a slope needs a longer memory than a mean
+_LEAST_OVERHEAD, _MOST_OVERHEAD = 32.0, 8192.0
+
+
+class Pace:
+    def __init__(self, max_rows: int) -> None:
+        self.seconds = 0.0  # of a pass, from launch to answer
+        self._fill = float(max_rows)  # rows in a pass while others wait; a lone call says nothing of it
+        self._samples = 0
+        self._positions = self._cost = self._variance = self._covariance = 0.0
+
+    def passed(self, seconds: float, rows: int, backlog: bool) -> None:
+        self.seconds += (seconds - self.seconds) * (_WEIGHT if self.seconds else 1)
+        if backlog:
+            self._fill += (rows - self._fill) * _WEIGHT
+
+    def wait(self, rows: int, running: int, passes: int) -> float:
+        """Seconds until `rows` waiting rows have been answered."""
+        return math.ceil((running + math.ceil(rows / self._fill)) / passes) * self.seconds
+
+    def cost(self, positions: int, seconds: float) -> None:
+        """Fit seconds = fixed + slope * positions to the passes, forgetting the old ones."""
+        self._samples += 1
+        weight = max(_COST_WEIGHT, 1 / self._samples)
+        across, up = positions - self._positions, seconds - self._cost
+        self._positions += weight * across
+        self._cost += weight * up
+        self._variance = (1 - weight) * (self._variance + weight * across * across)
+        self._covariance = (1 - weight) * (self._covariance + weight * across * up)
+
+    @property
+    def overhead(self) -> float:
+        """The fixed cost of a pass, in positions: tens on a CPU, thousands on a GPU."""
+        if self._samples < 20 or not self._variance:
+            return _LEAST_OVERHEAD
+        if self._covariance <= 0:
+            return _MOST_OVERHEAD
+        fixed = self._cost * self._variance / self._covariance - self._positions
+        return min(max(fixed, _LEAST_OVERHEAD), _MOST_OVERHEAD)

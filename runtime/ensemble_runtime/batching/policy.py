@@ -1,0 +1,140 @@
+"""Which rows go into the next pass, and when. A function of the queue and the time: no I/O, no clock.
+
+The call whose turn it is always goes next, so nothing starves; the rest of the batch is whatever suits
+it. A call that does not fit is sliced, and what is left of it goes to the back, so that slices take turns.
+"""
+
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+# How many batches' worth of waiting calls are searched for rows of a similar length.
+_LOOK_AHEAD = 8
+# Padding that is accepted even where a pass costs nothing, as a share of the real positions.
+_FREE_PADDING = 0.03
+
+
+class Policy(NamedTuple):
+    delay: float = 0.0  # seconds
+    preferred: tuple[int, ...] = ()
+    max_queued_rows: int = 1_000_000
+
+
+@dataclass(slots=True, eq=False)
+class Waiting:
+    rows: int
+    key: Hashable
+    length: int | None  # None where nothing is padded
+    rank: float  # lower goes first
+    arrived: float
+    taken: int = 0
+
+
+W = TypeVar("W", bound=Waiting)
+
+
+class Queue(Generic[W]):
+    def __init__(self, policy: Policy, max_rows: int) -> None:
+        self._policy, self._max_rows = policy, max_rows
+        self._by_rank: dict[float, OrderedDict[W, None]] = {}
+        self._by_key: dict[Hashable, OrderedDict[W, None]] = {}
+        self.rows = 0
+
+    def add(self, call: W) -> None:
+        if call.rank not in self._by_rank:
+            self._by_rank[call.rank] = OrderedDict()
+        if call.key not in self._by_key:
+            self._by_key[call.key] = OrderedDict()
+        self._by_rank[call.rank][call] = self._by_key[call.key][call] = None
+        self.rows += call.rows - call.taken
+
+    def remove(self, call: W) -> None:
+        """Forget the rows of a call that are still waiting."""
+        if call.taken == call.rows:
+            return
+        ranked, keyed = self._by_rank[call.rank], self._by_key[call.key]
+        del ranked[call], keyed[call]
+        if not ranked:
+            del self._by_rank[call.rank]
+        if not keyed:
+            del self._by_key[call.key]
+        self.rows -= call.rows - call.taken
+        call.taken = call.rows
+
+    def rows_ahead(self, rank: float, rows: int) -> int:
+        """How many waiting rows would go before the last row of a new call, given that slices take turns."""
+        calls = sum(len(line) for other, line in self._by_rank.items() if other <= rank)
+        return min(self.rows, calls * max(rows, self._max_rows))
+
+    def due(self) -> float:
+        """When the next batch should go at the latest. The queue must not be empty."""
+        return min(next(iter(line)).arrived for line in self._by_rank.values()) + self._policy.delay
+
+    def take(self, now: float, overhead: float) -> list[tuple[W, int, int]]:
+        """The next batch as (call, first row, end row), or nothing if it is worth waiting.
+
+        `overhead` is the fixed cost of a pass in positions: padding is cheaper than a pass up to there.
+        """
+        head, room = next(iter(self._by_rank[min(self._by_rank)])), self._max_rows
+        if self._policy.delay and now < self.due():
+            early = self._early_batch()
+            if early is None:
+                return []
+            head, room = early
+        line: Iterable[W] = self._by_key[head.key]
+        if len(self._by_rank) > 1:
+            line = sorted(line, key=lambda call: call.rank)
+        if head.length is not None:
+            line = _similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead)
+        batch = []
+        for call in line:
+            stop = min(call.rows, call.taken + room)
+            batch.append((call, call.taken, stop))
+            room -= stop - call.taken
+            if not room:
+                break
+        for call, _, stop in batch:
+            self.remove(call)
+            if stop < call.rows:
+                call.taken = stop
+                self.add(call)
+        return batch
+
+    def _early_batch(self) -> tuple[W, int] | None:
+        """The head and the size of a batch that is full, or of a preferred size, if there is one."""
+        sizes = (*self._policy.preferred, self._max_rows)
+        for line in self._by_key.values():
+            rows = sum(call.rows - call.taken for call in itertools.islice(line, self._max_rows))
+            if reached := [size for size in sizes if size <= min(rows, self._max_rows)]:
+                return min(line, key=lambda call: call.rank), max(reached)
+        return None
+
+
+def _similar(head: W, line: Iterable[W], room: int, overhead: float) -> list[W]:
+    """`head`, then its neighbours in length, the cheaper first, for as long as the padding pays."""
+    own = head.length or 0
+    others = [(call.length or 0, call) for call in line if call is not head]
+    # Each side is in reverse, so that pop() gives the nearest length, and among equals the earliest call.
+    shorter = sorted((pair for pair in reversed(others) if pair[0] <= own), key=lambda pair: pair[0])
+    longer = sorted((pair for pair in reversed(others) if pair[0] > own), key=lambda pair: -pair[0])
+    chosen, rows, longest = [head], min(head.rows - head.taken, room), own
+    real = rows * own
+    while rows < room:
+        best, side = math.inf, shorter
+        for candidates in (shorter, longer):
+            if candidates:
+                length, call = candidates[-1]
+                more = min(call.rows - call.taken, room - rows)
+                waste = (rows + more) * max(longest, length) - real - more * length
+                if waste < best:
+                    best, side = waste, candidates
+        if best > overhead + _FREE_PADDING * real:
+            break
+        length, call = side.pop()
+        more = min(call.rows - call.taken, room - rows)
+        chosen.append(call)
+        rows, real, longest = rows + more, real + more * length, max(longest, length)
+    return chosen

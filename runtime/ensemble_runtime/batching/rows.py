@@ -1,0 +1,118 @@
+"""Pure functions on rows: which calls may share a batch, and how to merge, pad, slice and trim them."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ensemble_runtime.errors import ModelError, TooLargeError
+from ensemble_runtime.limits import ROWS
+from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
+from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar, to_bytes
+
+_ALL = slice(None)
+
+
+class Layout(NamedTuple):
+    rows: int
+    key: Hashable  # calls with equal keys may share a batch
+    padded: tuple[int, ...]  # its size along each of the signature's padded dimensions
+    sizes: Sizes
+
+    @property
+    def length(self) -> int:
+        """Positions in a row, the unit in which padding is counted."""
+        return math.prod(self.padded)
+
+
+def layout_of(signature: Signature, inputs: Tensors) -> Layout:
+    """Validate a call and describe it. A model with no `batch` takes a call as one row."""
+    sizes = signature.check_inputs(inputs)
+    if not signature.batched:
+        return Layout(1, None, (), sizes)
+    if sizes[BATCH] > ROWS:
+        raise TooLargeError(f"{sizes[BATCH]:,} rows are more than the limit of {ROWS:,} in one call")
+    free = (BATCH, *signature.padded_dims)
+    key: list[Hashable] = []
+    for tensor in signature.inputs:
+        array = inputs.get(tensor.name)
+        if array is None:
+            key.append(None)
+        elif tensor.batch_axis is None:
+            key.append((array.shape, bytes(to_bytes(array))))
+        else:
+            key.append(tuple(n for dim, n in zip(tensor.shape, array.shape, strict=True) if dim not in free))
+    return Layout(sizes[BATCH], tuple(key), tuple(sizes[dim] for dim in signature.padded_dims), sizes)
+
+
+def take(types: Iterable[TensorType], tensors: Tensors, start: int, stop: int) -> Tensors:
+    """Views of some rows. A tensor with no `batch` belongs to every row."""
+    rows, taken = slice(start, stop), {}
+    for tensor in types:
+        array, axis = tensors.get(tensor.name), tensor.batch_axis
+        if array is not None:
+            taken[tensor.name] = array if axis is None else array[(*(_ALL,) * axis, rows) if axis else rows]
+    return taken
+
+
+def merge(types: Iterable[TensorType], parts: Sequence[Tensors], padded: Mapping[str, int]) -> Tensors:
+    """One batch from several, each padded at the end of every dimension in `padded` up to its size."""
+    if len(parts) == 1:
+        return parts[0]
+    merged = {}
+    for tensor in types:
+        if tensor.name not in parts[0]:
+            continue
+        arrays = [part[tensor.name] for part in parts]
+        if tensor.batch_axis is None:
+            merged[tensor.name] = arrays[0]
+        elif padded and not padded.keys().isdisjoint(tensor.shape):
+            merged[tensor.name] = _pad(tensor, tensor.batch_axis, arrays, padded)
+        else:
+            merged[tensor.name] = np.concatenate(arrays, tensor.batch_axis)
+    return merged
+
+
+def _pad(tensor: TensorType, axis: int, arrays: Sequence[Array], padded: Mapping[str, int]) -> Array:
+    assert tensor.pad_value is not None
+    shape = [padded.get(str(dim), n) for dim, n in zip(tensor.shape, arrays[0].shape, strict=True)]
+    shape[axis] = sum(array.shape[axis] for array in arrays)
+    batch, at = np.full(shape, pad_of(tensor)), 0
+    for array in arrays:
+        place = [slice(n) for n in array.shape]
+        place[axis] = slice(at, at := at + array.shape[axis])
+        batch[tuple(place)] = array
+    return batch
+
+
+def pad_of(tensor: TensorType) -> Array:
+    """The pad value in the tensor's datatype. A mask may be padded with 0 whatever its type."""
+    value = tensor.pad_value
+    assert value is not None
+    return scalar(tensor.name, tensor.datatype, bool(value) if tensor.datatype == "BOOL" else value)
+
+
+def trim(types: Iterable[TensorType], tensors: Tensors, sizes: Mapping[str, int]) -> Tensors:
+    """Views without the padding."""
+    return {t.name: tensors[t.name][tuple(slice(sizes.get(str(dim))) for dim in t.shape)] for t in types}
+
+
+def join(types: Iterable[TensorType], slices: Mapping[int, Tensors]) -> Tensors:
+    """A sliced call's outputs, in the order of their first rows."""
+    try:
+        return merge(types, [slices[start] for start in sorted(slices)], {})
+    except ValueError as error:
+        raise ModelError(
+            f"the outputs for different slices of the rows do not fit together: {error}"
+        ) from None
+
+
+def empty(types: Iterable[TensorType], sizes: Mapping[str, int]) -> Tensors:
+    """The outputs for no rows. A size that no input gives is zero too."""
+    return {
+        t.name: np.empty(
+            [sizes.get(d, 0) if isinstance(d, str) else max(d, 0) for d in t.shape], DTYPES[t.datatype]
+        )
+        for t in types
+    }

@@ -1,0 +1,50 @@
+"""Bearer keys, from a folder that may change at any time, such as a mounted Secret."""
+
+import contextlib
+import hashlib
+import time
+from pathlib import Path
+
+from ensemble_runtime.errors import UnauthorizedError
+
+_FRESH_SECONDS = 1.0
+
+
+class Keys:
+    """With no folder, every caller is let in. With a folder that holds no key, none is."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = Path(folder) if folder else None
+        self._keys: dict[bytes, str] = {}  # by digest, so that the time of a look-up tells nothing of a key
+        self._stale_at = 0.0
+
+    @property
+    def required(self) -> bool:
+        return self._folder is not None
+
+    def check(self, authorization: str | None) -> None:
+        if self._folder is None:
+            return
+        scheme, _, key = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer" or _digest(key.strip()) not in self._current(self._folder):
+            raise UnauthorizedError("a valid key is needed, in the header `Authorization: Bearer <key>`")
+
+    def credentials(self) -> list[dict[str, str]]:
+        """The headers to try, in turn, on another pod of this service."""
+        if self._folder is None:
+            return [{}]
+        return [{"Authorization": f"Bearer {key}"} for key in self._current(self._folder).values()]
+
+    def _current(self, folder: Path) -> dict[bytes, str]:
+        if time.monotonic() >= self._stale_at:
+            self._stale_at = time.monotonic() + _FRESH_SECONDS
+            # The kubelet may be swapping the files: then the keys stand until the next look.
+            with contextlib.suppress(OSError):
+                texts = [f.read_text("utf-8-sig", "replace") for f in sorted(folder.iterdir()) if f.is_file()]
+                lines = [line.strip() for text in texts for line in text.splitlines()]
+                self._keys = {_digest(key): key for key in lines if key}
+        return self._keys
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
