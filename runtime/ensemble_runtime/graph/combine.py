@@ -1,0 +1,182 @@
+"""The `combine` methods: what each needs of its members' types, and its arithmetic. All pure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ensemble_runtime.errors import LoadError, ModelError, UnavailableError, listed
+from ensemble_runtime.graph.nodes import Joint
+from ensemble_runtime.signature import ANY, BATCH, Dim, TensorType
+from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array
+
+Arrays = dict[int, Array]
+
+
+def joint_of(
+    method: str, names: Sequence[str], types: Mapping[int, TensorType], weights: list[float], name: str = ""
+) -> Joint:
+    """How to join one tensor of each member. `types` is by position in `names`, less any absent member."""
+    first = next(iter(types.values()))
+    described = "; ".join(f"{names[index]!r} gives {tensor}" for index, tensor in types.items())
+    shape = common_shape([t.shape[:-1] if method == "concat" else t.shape for t in types.values()])
+    if shape is None:
+        raise LoadError(f"the members must match in shape, but {described}")
+    datatype = _datatype(method, {tensor.datatype for tensor in types.values()})
+    if datatype is None:
+        raise LoadError(f"`{method}` cannot join these datatypes: {described}")
+    on_last_axis = method == "concat" or (method == "vote" and datatype in FLOATS)
+    if on_last_axis and any(t.shape[-1:] in ((), (BATCH,)) for t in types.values()):
+        raise LoadError(f"`{method}` works along a last axis that is not `batch`, but {described}")
+
+    if method == "concat":
+        widths = [tensor.wire_shape[-1] for tensor in types.values()]
+        shape = (*shape, ANY if ANY in widths else sum(widths))
+        lists = [tensor.labels or () for tensor in types.values()]
+        labels, aligners = sum(lists, ()) if all(lists) else None, {}
+    else:
+        labels, aligners = _align(names, types)
+    name = name or (first.name if len({tensor.name for tensor in types.values()}) == 1 else "output")
+    result = replace(first, name=name, datatype=datatype, shape=shape, labels=labels, default=None)
+    dtype, ignored = DTYPES[datatype], 1 if method == "concat" else 0
+    compute = _vote_shares if method == "vote" and on_last_axis else _METHODS[method]
+
+    def align(index: int, array: Array) -> Array:
+        return np.asarray(aligners[index](array) if index in aligners else array, dtype)
+
+    def join(arrays: Arrays) -> Array:
+        if len({a.shape[: a.ndim - ignored] for a in arrays.values()}) > 1:
+            shapes = "; ".join(f"{names[index]!r} gave {list(a.shape)}" for index, a in arrays.items())
+            raise ModelError(f"the members must match in shape, but {shapes}")
+        if aligners:
+            arrays = {index: align(index, array) for index, array in arrays.items()}
+        return np.asarray(compute(arrays, weights), dtype)
+
+    return Joint(result, [types[i].name if i in types else None for i in range(len(names))], join, align)
+
+
+def common_shape(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...] | None:
+    """The one shape that all of these can be, or None. A size is more exact than a name, and that than -1."""
+    if len({len(shape) for shape in shapes}) > 1:
+        return None
+    common: list[Dim] = []
+    for dims in zip(*shapes, strict=True):
+        sizes = {dim for dim in dims if isinstance(dim, int) and dim != ANY}
+        if len(sizes) > 1:
+            return None
+        common.append(sizes.pop() if sizes else next((dim for dim in dims if dim != ANY), ANY))
+    return tuple(common)
+
+
+def _datatype(method: str, datatypes: set[str]) -> str | None:
+    if datatypes <= FLOATS:
+        return next(iter(datatypes)) if len(datatypes) == 1 else "FP64" if "FP64" in datatypes else "FP32"
+    if method in ("mean", "median"):
+        return None if "BYTES" in datatypes else "FP64"
+    if all("INT" in datatype for datatype in datatypes):
+        widest = DATATYPES[np.result_type(*(DTYPES[datatype] for datatype in datatypes))]
+        return None if widest in FLOATS else widest
+    return next(iter(datatypes)) if len(datatypes) == 1 else None
+
+
+def _align(
+    names: Sequence[str], types: Mapping[int, TensorType]
+) -> tuple[tuple[str, ...] | None, dict[int, Callable[[Array], Array]]]:
+    """The labels of the result, and a function for each member that lists them in another order."""
+    labelled = {index: tensor.labels for index, tensor in types.items() if tensor.labels}
+    if not labelled:
+        return None, {}
+    lead, labels = next(iter(labelled.items()))
+    aligners: dict[int, Callable[[Array], Array]] = {}
+    for index, own in labelled.items():
+        if own == labels:
+            continue
+        pair = f"{names[lead]!r} and {names[index]!r}"
+        if odd := sorted(set(own) ^ set(labels)):
+            raise LoadError(f"{pair} have different labels: only one of them has {listed(odd)}")
+        if len(set(own)) < max(len(own), len(labels)):
+            raise LoadError(
+                f"{pair} list their labels differently, and repeat one, so they cannot be aligned"
+            )
+        if types[index].datatype in FLOATS or types[index].shape[-1:] == (len(own),):
+            place = {label: at for at, label in enumerate(own)}
+            aligners[index] = partial(_reorder, np.array([place[label] for label in labels]))
+        else:
+            place = {label: at for at, label in enumerate(labels)}
+            aligners[index] = partial(_renumber, np.array([place[label] for label in own]))
+    return labels, aligners
+
+
+def _reorder(order: Array, scores: Array) -> Array:
+    if scores.shape[-1:] != order.shape and scores.size:
+        raise ModelError(f"a member has {len(order)} labels, but gave the shape {list(scores.shape)}")
+    return scores[..., order] if scores.size else scores
+
+
+def _renumber(numbers: Array, classes: Array) -> Array:
+    if classes.size and not 0 <= classes.min() <= classes.max() < len(numbers):
+        raise ModelError(f"a member has {len(numbers)} labels, but gave a class outside them")
+    return np.asarray(numbers[classes])
+
+
+def _shares(arrays: Arrays, weights: list[float]) -> dict[int, float]:
+    total = sum([weights[index] for index in arrays])
+    if not total:
+        raise UnavailableError("only members with a weight of zero answered")
+    return {index: weights[index] / total for index in arrays if weights[index]}
+
+
+def _wide(array: Array) -> Array:
+    """Half floats would lose digits in a sum, and integers would overflow."""
+    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+
+
+def _mean(arrays: Arrays, weights: list[float]) -> Array:
+    first, *rest = [_wide(arrays[index]) * share for index, share in _shares(arrays, weights).items()]
+    return sum(rest, first)
+
+
+def _median(arrays: Arrays, _: list[float]) -> Array:
+    ordered = np.sort(np.stack([_wide(array) for array in arrays.values()]), axis=0)
+    middle = ordered[(len(arrays) - 1) // 2] / 2 + ordered[len(arrays) // 2] / 2
+    return np.where(np.isnan(ordered[-1]), np.nan, middle)
+
+
+def _vote_shares(arrays: Arrays, weights: list[float]) -> Array:
+    first = next(iter(arrays.values()))
+    votes, classes = np.zeros(first.shape), np.arange(first.shape[-1])
+    if first.size:
+        for index, share in _shares(arrays, weights).items():
+            votes += share * (_wide(arrays[index]).argmax(-1)[..., None] == classes)
+    return votes
+
+
+def _vote_winner(arrays: Arrays, weights: list[float]) -> Array:
+    shares = _shares(arrays, weights)
+    labels = np.stack([arrays[index] for index in shares])
+    support = sum(share * (labels == arrays[index]) for index, share in shares.items())
+    # Rounded, or 0.1 + 0.2 would beat 0.3 and the tie would not go to the earliest member.
+    winner = np.round(support, 9).argmax(0, keepdims=True)
+    return np.take_along_axis(labels, winner, 0)[0, ...]
+
+
+def _concat(arrays: Arrays, _: list[float]) -> Array:
+    mixed = len({array.dtype for array in arrays.values()}) > 1
+    return np.concatenate(
+        [_wide(a) if mixed and DATATYPES[a.dtype] in FLOATS else a for a in arrays.values()], -1
+    )
+
+
+def _first(arrays: Arrays, _: list[float]) -> Array:
+    return next(iter(arrays.values()))
+
+
+_METHODS: dict[str, Callable[[Arrays, list[float]], Array]] = {
+    "mean": _mean,
+    "median": _median,
+    "vote": _vote_winner,
+    "concat": _concat,
+    "fallback": _first,  # between members that have every row; `cascade.py` joins the others
+    "all": _first,  # each joint has one member
+}

@@ -1,0 +1,58 @@
+"""Batch at the door: where rows keep their place through the whole graph, requests travel it as one.
+
+The cost of running a graph in Python is then paid once a batch, and not once a request.
+"""
+
+from collections.abc import Mapping
+
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.policy import Policy
+from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node
+from ensemble_runtime.graph.plan import Plan
+from ensemble_runtime.servable import Servable
+from ensemble_runtime.signature import TensorType
+from ensemble_runtime.spec.service import ROUTER
+
+
+def with_door(graph: Graph) -> Servable:
+    plan = graph.plan
+    if not keeps_rows(plan) or not all(map(_gains, plan.nodes)):
+        return graph
+    models = [node.model for node in plan.nodes if isinstance(node, ModelNode)]
+    limit = min(model.policy.max_queued_rows for model in models if isinstance(model, Batcher))
+    return Batcher(ROUTER, graph, Policy(max_queued_rows=limit))
+
+
+def keeps_rows(plan: Plan) -> bool:
+    """Whether row i of every output depends on row i of the inputs alone."""
+    signature = plan.signature
+    return (
+        signature.batched
+        and all(tensor.batch_axis is not None for tensor in signature.outputs)
+        and all(_keeps_rows(node, plan.types) for node in plan.nodes)
+    )
+
+
+def _keeps_rows(node: Node, types: Mapping[str, Mapping[str, TensorType]]) -> bool:
+    if isinstance(node, CombineNode):
+        return all(
+            joint.type.batch_axis is not None and types[step][name].batch_axis == joint.type.batch_axis
+            for joint in node.joints
+            for step, name in zip(node.reads, joint.tensors, strict=True)
+            if name is not None
+        )
+    if not isinstance(node, ModelNode) or not node.model.signature.batched:
+        return False
+    axes = {tensor.name: tensor.batch_axis for tensor in node.model.signature.inputs}
+    return all(types[step][tensor].batch_axis == axes[name] for name, (step, tensor) in node.inputs.items())
+
+
+def _gains(node: Node) -> bool:
+    """Whether a shared trip through this step is as good for each request as a trip of its own."""
+    if isinstance(node, CombineNode):
+        return node.quorum == len(node.reads)
+    if not isinstance(node, ModelNode) or node.when or node.timeout or not isinstance(node.model, Batcher):
+        return False
+    # A model that pads or waits makes better batches when it sees the whole queue.
+    return not node.model.signature.padded_dims and not node.model.policy.delay

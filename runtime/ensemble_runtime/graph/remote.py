@@ -1,0 +1,120 @@
+"""A model on another Open Inference Protocol server, as a servable that is called once a request."""
+
+import asyncio
+import logging
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from ensemble_runtime import tracing
+from ensemble_runtime.errors import (
+    DeadlineError,
+    InvalidError,
+    LoadError,
+    ModelError,
+    OverloadedError,
+    ServingError,
+    UnavailableError,
+)
+from ensemble_runtime.protocol import rest
+from ensemble_runtime.protocol.messages import Request
+from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.signature import Signature, TensorType
+from ensemble_runtime.spec.step import Remote
+from ensemble_runtime.tensors import DTYPES, Tensors
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+_ERRORS: dict[int, type[ServingError]] = {
+    400: InvalidError, 413: InvalidError, 429: OverloadedError,
+    404: UnavailableError, 502: UnavailableError, 503: UnavailableError, 504: DeadlineError,
+}  # fmt: skip
+
+
+class _Tensor(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+
+class _Metadata(msgspec.Struct):
+    inputs: list[_Tensor]
+    outputs: list[_Tensor]
+
+
+class RemoteModel:
+    max_rows, passes = 1, 256
+
+    def __init__(
+        self, session: aiohttp.ClientSession, remote: Remote, signature: Signature, binary: bool
+    ) -> None:
+        self._session, self.signature, self._binary = session, signature, binary
+        self._url, self._name = f"{_model_url(remote)}/infer", f"remote model {remote.model!r}"
+
+    def infer(self, inputs: Tensors, call: Call) -> Answer:
+        self.signature.check_inputs(inputs)
+        return asyncio.create_task(self._infer(inputs, call))
+
+    async def _infer(self, inputs: Tensors, call: Call) -> Tensors:
+        body = rest.encode_request(Request(inputs, {}), self._binary)
+        headers = {} if call.span is None else tracing.headers_of(call.span)
+        if body.header_length is None:
+            headers["Content-Type"] = "application/json"
+        else:
+            headers[rest.HEADER_LENGTH] = str(body.header_length)
+        try:
+            async with self._session.post(self._url, data=body.data, headers=headers) as reply:
+                data = await reply.read()
+        except (aiohttp.ClientError, OSError) as error:
+            # The error's own text would show the caller the URL, and any credentials in it.
+            raise UnavailableError(f"{self._name} cannot be reached ({type(error).__name__})") from None
+        if reply.status != 200:
+            text = data[:1000].decode(errors="replace")
+            raise _ERRORS.get(reply.status, ModelError)(f"{self._name} answered {reply.status}: {text}")
+        try:
+            outputs = rest.decode_response(data, reply.headers.get(rest.HEADER_LENGTH)).outputs
+            self.signature.check_outputs(outputs, {})
+        except ServingError as error:
+            raise ModelError(f"{self._name}: {error}") from None
+        return outputs
+
+
+async def reach(session: aiohttp.ClientSession, remote: Remote) -> RemoteModel:
+    """Wait until the server describes the model."""
+    said = ""
+    while True:
+        try:
+            async with asyncio.timeout(10):
+                server = await _get(session, f"{remote.url.rstrip('/')}/v2", dict[str, Any])
+                metadata = await _get(session, _model_url(remote), _Metadata)
+            break
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+            reason = (
+                f"status {error.status}"
+                if isinstance(error, aiohttp.ClientResponseError)
+                else type(error).__name__
+            )
+            if reason != said:
+                log.warning("waiting for the metadata of remote model %r: %s", remote.model, said := reason)
+            await asyncio.sleep(_RETRY_SECONDS)
+    if not metadata.outputs or any(t.datatype not in DTYPES for t in metadata.inputs + metadata.outputs):
+        raise LoadError(f"remote model {remote.model!r} must list its inputs and outputs, in v2 datatypes")
+    inputs, outputs = (
+        tuple(TensorType(t.name, t.datatype, t.shape) for t in side)
+        for side in (metadata.inputs, metadata.outputs)
+    )
+    return RemoteModel(
+        session, remote, Signature(inputs, outputs), "binary_tensor_data" in server.get("extensions", ())
+    )
+
+
+async def _get(session: aiohttp.ClientSession, url: str, form: Any) -> Any:
+    async with session.get(url, raise_for_status=True) as reply:
+        return msgspec.json.decode(await reply.read(), type=form)
+
+
+def _model_url(remote: Remote) -> str:
+    return f"{remote.url.rstrip('/')}/v2/models/{quote(remote.model, safe='')}"

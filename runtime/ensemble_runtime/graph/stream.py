@@ -1,0 +1,41 @@
+"""Send a batched model's rows to the caller slice by slice, as each pass ends."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ensemble_runtime.batching import rows
+from ensemble_runtime.servable import Answer, Call, Emit, Servable
+from ensemble_runtime.tensors import Tensors
+
+
+async def stream_rows(
+    model: Servable, inputs: Tensors, call: Call, emit: Emit, names: Mapping[str, str], keep: bool
+) -> Tensors:
+    """Emit the outputs in `names`, and return the whole result only if a later step will `keep` it.
+
+    Only enough slices to keep the model busy are queued, and the next follows when one has been sent.
+    So a slow reader holds back its own request, and nothing piles up for it.
+    """
+    signature = model.signature
+    count = rows.layout_of(signature, inputs).rows
+    starts = list(reversed(range(0, max(count, 1), model.max_rows)))
+    pending: dict[Answer, int] = {}
+    kept: dict[int, Tensors] = {}
+    try:
+        while starts or pending:
+            while starts and len(pending) <= model.passes:
+                start = starts.pop()
+                part = rows.take(signature.inputs, inputs, start, start + model.max_rows)
+                pending[model.infer(part, replace(call))] = start
+            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            for answer in sorted(done, key=pending.__getitem__):
+                start, outputs = pending.pop(answer), answer.result()
+                if keep:
+                    kept[start] = outputs
+                await emit(start, {name: outputs[tensor] for name, tensor in names.items()})
+    finally:
+        for answer in pending:
+            if not answer.cancel():
+                answer.exception()  # marks it as seen
+    return rows.join(signature.outputs, kept) if keep else {}

@@ -1,0 +1,164 @@
+"""The REST bodies of an inference: JSON, followed by raw tensors where the binary extension is used."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import orjson
+
+from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.limits import TENSORS
+from ensemble_runtime.protocol.json_data import check_finite, decode_data, encode_data
+from ensemble_runtime.protocol.messages import Parameters, Request, Response
+from ensemble_runtime.tensors import DATATYPES, Buffer, Tensors, check_header, from_bytes, to_bytes
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+VERSION = "1"  # the only version of every model; `parameters.revision` tells revisions apart
+
+T = TypeVar("T")
+
+
+class Body(NamedTuple):
+    data: bytes
+    header_length: int | None  # None where it is all JSON
+
+
+class _Tensor(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    parameters: Parameters | None = None
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _Wanted(msgspec.Struct, gc=False):
+    name: str
+    parameters: Parameters | None = None
+
+
+class _Request(msgspec.Struct, gc=False):
+    inputs: list[_Tensor]
+    id: str | None = None
+    parameters: Parameters | None = None
+    outputs: list[_Wanted] | None = None
+
+
+class _Response(msgspec.Struct, gc=False):
+    outputs: list[_Tensor]
+    model_name: str = ""
+    id: str | None = None
+    parameters: Parameters | None = None
+
+
+_requests, _responses = msgspec.json.Decoder(_Request), msgspec.json.Decoder(_Response)
+
+
+def decode_request(body: bytes, header_length: str | None) -> Request:
+    head, binary = _parse(_requests, body, header_length)
+    outputs = {wanted.name: wanted.parameters or {} for wanted in head.outputs} if head.outputs else None
+    return Request(_decode_tensors(head.inputs, binary), head.parameters or {}, outputs, head.id)
+
+
+def decode_response(body: bytes, header_length: str | None) -> Response:
+    head, binary = _parse(_responses, body, header_length)
+    return Response(head.model_name, _decode_tensors(head.outputs, binary), head.parameters or {}, head.id)
+
+
+def encode_request(request: Request, binary: bool = True) -> Body:
+    head: dict[str, Any] = {"parameters": request.parameters}
+    if binary:
+        head["parameters"] = {"binary_data_output": True, **request.parameters}
+    if request.id is not None:
+        head["id"] = request.id
+    if request.outputs is not None:
+        # Triton takes a named output's own word for it, and not the request's.
+        head["outputs"] = [
+            {"name": name, "parameters": {"binary_data": binary, **own}}
+            for name, own in request.outputs.items()
+        ]
+    return _encode(head, "inputs", request.inputs, (lambda _: True) if binary else None)
+
+
+def encode_response(response: Response, request: Request | None) -> Body:
+    """Each output in the form that `request` asked for; all in JSON without one."""
+    head: dict[str, Any] = {
+        "model_name": response.model,
+        "model_version": VERSION,
+        "parameters": response.parameters,
+    }
+    if response.id is not None:
+        head["id"] = response.id
+    if request is None or not (request.parameters or request.outputs):
+        return _encode(head, "outputs", response.outputs, None)
+    default, wanted = request.parameters.get("binary_data_output"), request.outputs or {}
+    return _encode(
+        head, "outputs", response.outputs, lambda n: wanted.get(n, {}).get("binary_data", default) is True
+    )
+
+
+def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | None) -> tuple[T, Buffer]:
+    text: Buffer = body
+    binary: Buffer = b""
+    if header_length is not None:
+        if not (header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)):
+            raise InvalidError(
+                f"{HEADER_LENGTH} is {header_length!r:.40}, but the body has {len(body)} bytes"
+            )
+        text, binary = memoryview(body)[: int(header_length)], memoryview(body)[int(header_length) :]
+    if body.startswith(b"\xef\xbb\xbf"):
+        text = text[3:]
+    try:
+        return decoder.decode(text), binary
+    except msgspec.ValidationError as error:
+        raise InvalidError(f"the body does not follow the Open Inference Protocol: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidError(f"the body is not JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise InvalidError("the body's JSON nests too deeply") from None
+
+
+def _decode_tensors(listed: list[_Tensor], binary: Buffer) -> Tensors:
+    if len(listed) > TENSORS:
+        raise InvalidError(f"{len(listed)} tensors are more than the limit of {TENSORS}")
+    tensors, at = {}, 0
+    for tensor in listed:
+        name, datatype, shape = tensor.name, tensor.datatype, tensor.shape
+        check_header(name, datatype, shape)
+        if name in tensors:
+            raise InvalidError(f"tensor {name!r:.80} is given twice")
+        size = tensor.parameters.get("binary_data_size") if tensor.parameters else None
+        if size is None:
+            tensors[name] = decode_data(name, datatype, shape, tensor.data)
+        elif type(size) is not int or not 0 <= size <= len(binary) - at:
+            raise InvalidError(
+                f"tensor {name!r:.80}: binary_data_size is {size!r:.40}, but {len(binary) - at} bytes "
+                f"are left after the JSON; check it and the {HEADER_LENGTH} header"
+            )
+        elif tensor.data and bytes(tensor.data) != b"null":
+            raise InvalidError(f"tensor {name!r:.80} has both `data` and binary_data_size; give one")
+        else:
+            tensors[name] = from_bytes(name, datatype, shape, binary[at : (at := at + size)])
+    if at != len(binary):
+        raise InvalidError(f"{len(binary) - at} bytes after the JSON belong to no tensor's binary_data_size")
+    return tensors
+
+
+def _encode(
+    head: dict[str, Any], field: str, tensors: Tensors, is_binary: Callable[[str], bool] | None
+) -> Body:
+    head[field] = listed = []
+    raw = []
+    for name, array in tensors.items():
+        tensor: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if is_binary and is_binary(name):
+            raw.append(data := to_bytes(array))
+            tensor["parameters"] = {"binary_data_size": len(data)}
+        else:
+            tensor["data"] = encode_data(name, array)
+        listed.append(tensor)
+    text = orjson.dumps(head, option=orjson.OPT_SERIALIZE_NUMPY)
+    if b"null" in text:  # quicker than looking at every tensor, and never wrong the other way
+        for tensor in listed:
+            if "data" in tensor:
+                check_finite(tensor["name"], tensors[tensor["name"]])
+    return Body(b"".join([text, *raw]), len(text)) if raw else Body(text, None)
