@@ -1,0 +1,76 @@
+"""A model pod's end of a link: takes a router's calls, and replies to each as soon as it is done."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+
+from aiohttp import web
+
+from ensemble_runtime import tracing
+from ensemble_runtime.activity import Activity
+from ensemble_runtime.errors import NotFoundError, as_serving_error
+from ensemble_runtime.link import frames
+from ensemble_runtime.link.channel import FRAME_BYTES, Channel
+from ensemble_runtime.servable import Answer, Call, Servable
+
+
+class Host:
+    def __init__(self, hello: frames.Hello, models: Mapping[str, Servable], activity: Activity) -> None:
+        self._hello, self._models, self._activity = hello, models, activity
+        self._channels: set[Channel] = set()
+
+    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        socket = web.WebSocketResponse(compress=False, max_msg_size=FRAME_BYTES, timeout=1)
+        await socket.prepare(request)
+        channel = Channel(socket)
+        pending: dict[int, Answer] = {}
+        channel.send(self._hello)
+        if self._activity.draining:
+            channel.send(frames.Drain())
+        self._channels.add(channel)
+        try:
+            await channel.run(partial(self._receive, channel, pending))
+        finally:
+            self._channels.remove(channel)
+            for answer in pending.values():
+                answer.cancel()
+        return socket
+
+    def drain(self) -> None:
+        for channel in self._channels:
+            channel.send(frames.Drain())
+
+    def _receive(self, channel: Channel, pending: dict[int, Answer], message: frames.Message) -> None:
+        if isinstance(message, frames.Cancel) and message.id in pending:
+            pending[message.id].cancel()
+        elif isinstance(message, frames.Infer):
+            loop = asyncio.get_running_loop()
+            call = Call(loop.time() + message.seconds_left, message.priority, None, False, message.suspect)
+            try:
+                if message.model not in self._models:
+                    raise NotFoundError(f"this pod has no model {message.model!r}")
+                if message.trace:
+                    call.span = tracing.accept(f"model {message.model}", message.trace)
+                answer = self._models[message.model].infer(frames.unpack(message.inputs), call)
+            except Exception as error:
+                answer = loop.create_future()
+                answer.set_exception(error)
+            if call.span is not None:
+                tracing.end_with(call.span, answer)
+            self._activity.begin()
+            pending[message.id] = answer
+            answer.add_done_callback(partial(self._reply, channel, pending, message.id, call))
+
+    def _reply(
+        self, channel: Channel, pending: dict[int, Answer], id: int, call: Call, answer: Answer
+    ) -> None:
+        self._activity.end()
+        pending.pop(id, None)
+        if answer.cancelled():
+            return
+        try:
+            outputs = frames.pack(answer.result())
+            channel.send(frames.Result(id, outputs, call.seconds), frames.size_of(outputs))
+        except Exception as error:
+            failure = as_serving_error(error)
+            channel.send(frames.Failure(id, failure.status, str(failure)))

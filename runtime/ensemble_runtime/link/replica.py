@@ -1,0 +1,60 @@
+"""A router's end of one link: the calls that are in flight to one replica."""
+
+import asyncio
+import itertools
+from functools import partial
+
+from ensemble_runtime import tracing
+from ensemble_runtime.errors import BY_STATUS, ModelError, TooLargeError, UnavailableError
+from ensemble_runtime.link import frames
+from ensemble_runtime.link.channel import MESSAGE_BYTES, Channel
+from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.tensors import Tensors
+
+
+class Replica:
+    def __init__(self, channel: Channel, offers: dict[str, frames.Offer]) -> None:
+        self._channel, self.offers = channel, offers
+        self._ids = itertools.count()
+        self._pending: dict[int, tuple[Answer, Call, str]] = {}
+        self.rows = 0  # in flight
+        self.closed = False
+        self.suspects_turn = asyncio.Lock()
+
+    def infer(self, model: str, inputs: Tensors, rows: int, call: Call) -> Answer:
+        loop, id, packed = asyncio.get_running_loop(), next(self._ids), frames.pack(inputs)
+        size = frames.size_of(packed)
+        if size > MESSAGE_BYTES:
+            raise TooLargeError(f"model {model!r}: {size:,} bytes are more than one call can carry")
+        trace = None if call.span is None else tracing.headers_of(call.span)
+        left = call.deadline - loop.time()
+        self._channel.send(frames.Infer(id, model, packed, left, call.priority, call.suspect, trace), size)
+        answer: Answer = loop.create_future()
+        self._pending[id] = answer, call, model
+        self.rows += rows
+        answer.add_done_callback(partial(self._forget, id, rows))
+        return answer
+
+    def receive(self, message: frames.Result | frames.Failure) -> None:
+        if message.id not in self._pending:
+            return
+        answer, call, _ = self._pending[message.id]
+        if answer.done():
+            return
+        if isinstance(message, frames.Result):
+            call.seconds = message.seconds
+            answer.set_result(frames.unpack(message.outputs))
+        else:
+            answer.set_exception(BY_STATUS.get(message.status, ModelError)(message.message))
+
+    def close(self, reason: str) -> None:
+        self.closed = True
+        for answer, _, model in self._pending.values():
+            if not answer.done():
+                answer.set_exception(UnavailableError(f"model {model!r} lost a replica: {reason}"))
+
+    def _forget(self, id: int, rows: int, answer: Answer) -> None:
+        del self._pending[id]
+        self.rows -= rows
+        if answer.cancelled():
+            self._channel.send(frames.Cancel(id))
