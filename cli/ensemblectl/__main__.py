@@ -1,0 +1,3 @@
+from ensemblectl.main import main
+
+main(prog_name="ensemblectl")

@@ -1,0 +1,36 @@
+"""One process of `run --split`: the server, with a line to its supervisor."""
+
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from ensemble_runtime.server.main import leave, main
+from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.spec.placement import PodConfig
+from ensemblectl.local.banner import banner
+
+
+def _serve(config: PodConfig, line: socket.socket) -> int:
+    def follow_supervisor() -> None:
+        line.recv(1)  # returns when the supervisor has died, however it did
+        os._exit(1)
+
+    def started(pod: Pod) -> None:
+        line.sendall((banner(pod) if config.spec else "ready").encode())
+        line.shutdown(socket.SHUT_WR)
+
+    line.set_inheritable(False)
+    threading.Thread(target=follow_supervisor, daemon=True).start()
+    # No Service stands before routers that share a port, so one that is not ready must not listen yet.
+    return main(config, started, late=config.spec is not None)
+
+
+if __name__ == "__main__":
+    leave(
+        _serve(
+            PodConfig.model_validate_json(Path(sys.argv[1]).read_bytes()),
+            socket.socket(fileno=int(sys.argv[2])),
+        )
+    )

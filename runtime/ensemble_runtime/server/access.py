@@ -1,0 +1,44 @@
+"""Who may call: bearer keys, and the checks that keep a web page from using its visitor's local server."""
+
+import ipaddress
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from ensemble_runtime.errors import ForbiddenError
+from ensemble_runtime.keys import Keys
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return host is not None and (host == "localhost" or host.endswith(".localhost"))
+
+
+class Access:
+    def __init__(self, keys: Keys, host: str | None) -> None:
+        self._keys, self._loopback = keys, is_loopback(host)
+        self._known_host: str | None = None
+
+    def check_caller(self, headers: Mapping[str, str]) -> None:
+        """For every route, the open ones too."""
+        host = headers.get("Host")
+        if self._loopback and host != self._known_host:
+            # A page can point its own domain at 127.0.0.1, and is then of the same origin.
+            if host is not None and not is_loopback(_hostname(host)):
+                raise ForbiddenError("this server answers to localhost only; see `ensemblectl run --host`")
+            self._known_host = host
+        origin = headers.get("Origin")
+        if origin is not None and origin.partition("://")[2] not in (host, headers.get("X-Forwarded-Host")):
+            raise ForbiddenError("a web page of another origin may not call this server")
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        if self._keys.required:
+            self._keys.check(headers.get("Authorization"))
+
+
+def _hostname(host: str) -> str | None:
+    try:
+        return urlsplit(f"//{host}").hostname
+    except ValueError:
+        return None

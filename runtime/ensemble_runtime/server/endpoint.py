@@ -1,0 +1,159 @@
+"""One served name. Every transport hands its requests to this, so they all behave alike."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from ensemble_runtime import metrics, tracing
+from ensemble_runtime.errors import DeadlineError, InvalidError, ServingError, listed
+from ensemble_runtime.graph.door import with_door
+from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.protocol.messages import Parameters, Request, Response
+from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.tensors import Tensors, scalar
+
+log = logging.getLogger(__name__)
+
+_OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
+_SECONDS_BETWEEN_LOGS = 0.1
+
+
+class Endpoint:
+    def __init__(self, name: str, graph: Graph, revision: str, timeout: float, door: bool) -> None:
+        self.name, self.graph, self.signature = name, graph, graph.signature
+        self._servable = with_door(graph) if door else graph
+        self._timeout, self._loop = timeout, asyncio.get_running_loop()
+        self._parameters: Parameters = {"revision": revision}
+        self._scalars = [tensor for tensor in self.signature.inputs if not tensor.shape]
+        self._outputs = [tensor.name for tensor in self.signature.outputs]
+        self._counts = {outcome: metrics.REQUESTS.labels(name, outcome) for outcome in _OUTCOMES}
+        self._seconds = metrics.REQUEST_SECONDS.labels(name)
+        self._next_log = 0.0
+
+    async def infer(
+        self, request: Request, headers: Mapping[str, str], timeout: float | None = None
+    ) -> Response:
+        """`headers` may carry a trace context, and `timeout` is the transport's own."""
+        started, span, outcome, timer = (
+            time.perf_counter(),
+            tracing.accept(self.name, headers),
+            "cancelled",
+            None,
+        )
+        try:
+            call = self._call(request, span, timeout)
+            answer = self._servable.infer(request.inputs, call)
+            timer = self._loop.call_at(call.deadline, _expire, answer, call)
+            response = self._response(request, await answer, call)
+            outcome = "ok"
+            return response
+        except ServingError as error:
+            outcome = error.kind
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+            self._record(request, outcome, started, span)
+
+    async def stream(
+        self, request: Request, headers: Mapping[str, str], timeout: float | None = None
+    ) -> AsyncGenerator[tuple[Response, bool]]:
+        """Slices with `row_offset`, then the other outputs, each with whether it is the last."""
+        started, span, outcome = time.perf_counter(), tracing.accept(self.name, headers), "cancelled"
+        slices: asyncio.Queue[tuple[int, Tensors] | None] = asyncio.Queue()
+
+        async def emit(offset: int, tensors: Tensors) -> None:
+            slices.put_nowait((offset, tensors))
+            await slices.join()
+
+        try:
+            call = self._call(request, span, timeout)
+            call.emit = emit
+            answer = self.graph.infer(request.inputs, call)
+            answer.add_done_callback(lambda _: slices.put_nowait(None))
+            timer = self._loop.call_at(call.deadline, _expire, answer, call)
+            try:
+                while (item := await slices.get()) is not None:
+                    yield (
+                        Response(self.name, item[1], {**self._parameters, "row_offset": item[0]}, request.id),
+                        False,
+                    )
+                    slices.task_done()
+                last = self._response(request, answer.result(), call)
+            finally:
+                timer.cancel()
+                if not answer.cancel():
+                    answer.exception()  # marks it as seen
+            outcome = "ok"
+            yield last, True
+        except ServingError as error:
+            outcome = error.kind
+            raise
+        finally:
+            self._record(request, outcome, started, span)
+
+    def refused(self, error: ServingError) -> None:
+        """Count a request that a transport could not even read."""
+        self._counts[error.kind].inc()
+
+    def _call(self, request: Request, span: Any, timeout: float | None) -> Call:
+        limit = self._timeout if timeout is None else min(timeout, self._timeout)
+        call = Call(self._loop.time() + limit, span=span)
+        if parameters := request.parameters:
+            call.priority = _whole(parameters, "priority")
+            if microseconds := _whole(parameters, "timeout"):
+                call.deadline = min(call.deadline, self._loop.time() + microseconds / 1e6)
+            for tensor in self._scalars:
+                if tensor.name in parameters:
+                    if tensor.name in request.inputs:
+                        raise InvalidError(
+                            f"input {tensor.name!r} came as a tensor and as a parameter; give one"
+                        )
+                    request.inputs[tensor.name] = scalar(
+                        tensor.name, tensor.datatype, parameters[tensor.name]
+                    )
+        if request.outputs is not None:
+            if unknown := [name for name in request.outputs if name not in self._outputs]:
+                raise InvalidError(
+                    f"unknown output {listed(unknown)}; the outputs are {listed(self._outputs)}"
+                )
+            if list(request.outputs) != self._outputs:
+                call.outputs = tuple(request.outputs)
+        return call
+
+    def _response(self, request: Request, outputs: Tensors, call: Call) -> Response:
+        parameters = self._parameters
+        if call.missing:
+            parameters = {**parameters, "missing_members": ",".join(sorted(call.missing))}
+        if call.outputs is not None:
+            outputs = {name: outputs[name] for name in call.outputs if name in outputs}
+        return Response(self.name, outputs, parameters, request.id)
+
+    def _record(self, request: Request, outcome: str, started: float, span: Any) -> None:
+        now = time.perf_counter()
+        self._counts[outcome].inc()
+        self._seconds.observe(now - started)
+        if span is not None:
+            span.set_attribute("ensemble.request.id", (request.id or "")[:128])
+            tracing.end(span, outcome)
+        # Only the kind of an error is logged: its text may quote the caller's data.
+        if outcome not in ("ok", "cancelled", "invalid") and now >= self._next_log:
+            self._next_log = now + _SECONDS_BETWEEN_LOGS
+            fields = {"model": self.name, "outcome": outcome, "request_id": (request.id or "")[:128]}
+            log.warning("a request failed", extra={"fields": fields})
+
+
+def _whole(parameters: Parameters, name: str) -> int:
+    value = parameters.get(name, 0)
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise InvalidError(f"parameter {name!r}: expected a whole number of 0 or more, but got {value!r:.80}")
+    return value
+
+
+def _expire(answer: Answer, call: Call) -> None:
+    if not answer.done():
+        steps = call.steps or (call.batch.steps if call.batch else ())
+        where = f"in step {listed(steps)}" if steps else "in the queue"
+        answer.set_exception(DeadlineError(f"the deadline passed while the request was {where}"))

@@ -1,0 +1,153 @@
+"""The HTTP port: who may call, which route answers, and how an error is told.
+
+It is built on aiohttp's low-level server. An Application's router and middleware would cost each request
+about as much as all of our own work on it.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeAlias
+
+import orjson
+from aiohttp import web
+from prometheus_client import REGISTRY
+from prometheus_client.exposition import choose_encoder
+
+from ensemble_runtime import limits
+from ensemble_runtime.errors import LoadError, NotFoundError, ServingError, UnavailableError, as_serving_error
+from ensemble_runtime.link import frames
+from ensemble_runtime.server import describe, http_infer
+from ensemble_runtime.server.access import Access
+from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.server.pod import Pod
+
+Reply: TypeAlias = Awaitable[web.StreamResponse]
+
+_MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<action>/[^/]+)?")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    # No charset: KServe's client reads an error only under exactly this content type.
+    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
+
+
+@contextlib.asynccontextmanager
+async def listening(pod: Pod) -> AsyncIterator[None]:
+    """Leaving closes the port. Connections that are open stay so, and finish their requests."""
+    config = pod.config
+    server = web.Server(
+        _Routes(pod).handle,
+        handler_cancellation=True,
+        access_log=None,
+        keepalive_timeout=limits.IDLE_CONNECTION_SECONDS,
+    )
+    try:
+        port = await asyncio.get_running_loop().create_server(
+            server, config.host, config.port, reuse_port=config.local, backlog=4096
+        )
+    except OSError as error:
+        raise LoadError(f"cannot listen on port {config.port}: {error.strerror}") from None
+    with contextlib.closing(port):
+        yield
+
+
+class _Routes:
+    def __init__(self, pod: Pod) -> None:
+        self._pod, self._access = pod, Access(pod.keys, pod.config.host)
+        self._infer_paths = {f"/v2/models/{name}/infer": name for name in pod.names}
+        # All of these answer GET. The open ones need no key.
+        self._open: dict[str, Callable[[web.BaseRequest], Reply]] = {
+            "/v2/health/live": self._live,
+            "/v2/health/ready": self._ready,
+            "/metrics": self._metrics,
+        }
+        self._guarded: dict[str, Callable[[web.BaseRequest], Reply]] = {
+            "/v2": self._server_metadata,
+            frames.PATH: self._link,
+        }
+        self._describe: dict[str, Callable[[Endpoint], object]] = {"": describe.model_metadata}
+        self._compute: dict[str, Callable[[Pod, Endpoint, web.BaseRequest], Reply]] = {
+            "/infer": http_infer.infer,
+            "/infer_stream": http_infer.infer_stream,
+        }
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        pod = self._pod
+        try:
+            self._access.check_caller(request.headers)
+            name = self._infer_paths.get(request.path)
+            if name is not None and request.method == "POST":
+                self._access.check_key(request.headers)
+                response = await http_infer.infer(pod, pod.endpoints.get(name) or pod.endpoint(name), request)
+            else:
+                response = await self._route(request)
+        except (web.HTTPException, ConnectionError):
+            raise
+        except Exception as error:
+            response = _error_response(as_serving_error(error))
+        if pod.activity.draining:
+            response.force_close()  # so that a kept-alive client moves to another replica
+        return response
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = request.path.rstrip("/") or "/"
+        if path not in self._open:
+            self._access.check_key(request.headers)
+        if handler := self._open.get(path) or self._guarded.get(path):
+            return _wrong_method(request, "GET") or await handler(request)
+        if match := _MODEL_PATH.fullmatch(path):
+            name, version, action = match["name"], match["version"], match["action"] or ""
+            if action in self._compute:
+                endpoint = self._pod.endpoint(name, version)
+                return _wrong_method(request, "POST") or await self._compute[action](
+                    self._pod, endpoint, request
+                )
+            if action == "/ready":
+                return _wrong_method(request, "GET") or self._model_ready(name, version)
+            if action in self._describe:
+                endpoint = self._pod.endpoint(name, version)
+                return _wrong_method(request, "GET") or json_response(self._describe[action](endpoint))
+        raise NotFoundError(f"nothing is at {path!r:.200}; POST to /v2/models/{self._pod.names[0]}/infer")
+
+    async def _live(self, _: web.BaseRequest) -> web.StreamResponse:
+        return json_response({"live": True})
+
+    async def _ready(self, _: web.BaseRequest) -> web.StreamResponse:
+        ready = self._pod.ready
+        return json_response({"live": True, "ready": ready}, 200 if ready else 503)
+
+    def _model_ready(self, name: str, version: str | None) -> web.Response:
+        try:
+            self._pod.endpoint(name, version)
+        except UnavailableError:
+            return json_response({"name": name, "ready": False}, 503)
+        return json_response({"name": name, "ready": True})
+
+    async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
+        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=encode(REGISTRY), headers={"Content-Type": content_type})
+
+    async def _server_metadata(self, _: web.BaseRequest) -> web.StreamResponse:
+        return json_response(describe.server_metadata())
+
+    async def _link(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._pod.host is None:
+            raise UnavailableError("this pod has no loaded model to link to")
+        return await self._pod.host.serve(request)
+
+
+def _wrong_method(request: web.BaseRequest, method: str) -> web.Response | None:
+    if request.method == method or (request.method, method) == ("HEAD", "GET"):
+        return None
+    response = json_response({"error": f"use {method} here, not {request.method}"}, 405)
+    response.headers["Allow"] = method
+    return response
+
+
+def _error_response(error: ServingError) -> web.Response:
+    response = json_response({"error": str(error).encode(errors="replace").decode()}, error.status)
+    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
+    return response

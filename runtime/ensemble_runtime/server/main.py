@@ -1,0 +1,113 @@
+"""The life of a serving process: listen, load, serve, drain."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import platform
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import uvloop
+
+from ensemble_runtime import tracing
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.server import http, logs
+from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.spec.placement import PodConfig
+
+log = logging.getLogger(__name__)
+
+# Traffic keeps coming for a while after SIGTERM, until every proxy has heard that the pod is going.
+QUIET_SECONDS, LOCAL_QUIET_SECONDS, LINGER_SECONDS = 5.0, 0.5, 25.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def main(config: PodConfig, started: Callable[[Pod], None] = lambda _: None, late: bool = False) -> int:
+    """Serve until a signal, and give the exit status. `late` opens the ports only once it can answer."""
+    logs.configure(config)
+    _tune_process()
+    status = 0
+    try:
+        tracing.configure(config.service, config.name)
+        uvloop.run(_serve(config, started, late))
+    except* LoadError as errors:
+        status, message = 1, _first_message(errors)
+        log.error("%s", message)
+        if not config.local:
+            with contextlib.suppress(OSError):
+                Path("/dev/termination-log").write_text(message[:4000])  # the operator puts it in the status
+    tracing.shutdown()
+    return status
+
+
+def leave(status: int) -> NoReturn:
+    """A model's thread that is still loading or computing must not keep the process alive."""
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def _first_message(error: BaseException) -> str:
+    return _first_message(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error)
+
+
+def _tune_process() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed blocks for the next tensor; by default each large one is mapped and faulted in anew.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+    # A request makes many short-lived objects; the default would collect several times for each batch.
+    gc.set_threshold(20_000)
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+async def _serve(config: PodConfig, started: Callable[[Pod], None], late: bool) -> None:
+    pod, loop = Pod(config), asyncio.get_running_loop()
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+    ports = contextlib.AsyncExitStack()
+
+    async def open_ports() -> None:
+        if late:
+            await pod.started.wait()
+        await ports.enter_async_context(http.listening(pod))
+        await pod.started.wait()
+        started(pod)
+
+    async with ports, asyncio.TaskGroup() as group:
+        background = [group.create_task(open_ports()), group.create_task(pod.run())]
+        drain = group.create_task(_drain(pod, ports, linger=await signals.get() == signal.SIGTERM))
+        impatient = group.create_task(_interrupted(signals))
+        await asyncio.wait([drain, impatient], return_when=asyncio.FIRST_COMPLETED)
+        for task in (*background, drain, impatient):
+            task.cancel()
+
+
+async def _interrupted(signals: asyncio.Queue[int]) -> None:
+    while await signals.get() != signal.SIGINT:
+        pass
+
+
+async def _drain(pod: Pod, ports: contextlib.AsyncExitStack, linger: bool) -> None:
+    pod.activity.draining = True
+    if not pod.started.is_set():
+        return
+    log.info("draining")
+    if pod.host:
+        pod.host.drain()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(LINGER_SECONDS if linger else 0):
+            await pod.activity.quiet(LOCAL_QUIET_SECONDS if pod.config.local else QUIET_SECONDS)
+    await ports.aclose()
+    # Every request ends by its deadline, and a model pod's calls carry the router's.
+    await pod.activity.finished()

@@ -1,0 +1,144 @@
+"""What one process serves: its models, the links to other pods, and the graph, nested as placement says."""
+
+import asyncio
+import gc
+from collections.abc import Mapping
+
+import aiohttp
+
+from ensemble_runtime import metrics
+from ensemble_runtime.activity import Activity
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.policy import Policy
+from ensemble_runtime.errors import NotFoundError, UnavailableError, listed
+from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.graph.plan import plan_graph
+from ensemble_runtime.graph.remote import reach
+from ensemble_runtime.keys import Keys
+from ensemble_runtime.link import frames
+from ensemble_runtime.link.host import Host
+from ensemble_runtime.link.pool import LinkedModel, Pool
+from ensemble_runtime.models.load import load_models
+from ensemble_runtime.protocol.rest import VERSION
+from ensemble_runtime.servable import Servable
+from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.spec.fields import seconds
+from ensemble_runtime.spec.model import Batching
+from ensemble_runtime.spec.placement import PodConfig
+from ensemble_runtime.spec.service import Spec
+from ensemble_runtime.spec.step import Step
+from ensemble_runtime.spec.wiring import steps_of
+
+
+class Pod:
+    def __init__(self, config: PodConfig) -> None:
+        self.config, self.keys, self.activity = config, Keys(config.keys), Activity()
+        self.timeout = seconds((config.spec or Spec()).timeout)
+        spec = config.spec
+        self._alone = [m.name for m in spec.models if m.expose] if spec else [m.name for m in config.models]
+        self.names = [config.service, *self._alone] if spec else self._alone
+        self.endpoints: dict[str, Endpoint] = {}
+        self.host: Host | None = None  # a model pod's end of the links, once its models are loaded
+        self.pools: list[Pool] = []
+        self.started = asyncio.Event()  # it can answer, and counts as able to from then on
+        self._models: dict[str, Servable] = {}
+        self._remotes: dict[str, Servable] = {}  # by step
+        self._changed = asyncio.Event()
+        metrics.BYTES_IN_FLIGHT.set_function(lambda: self.activity.bytes)
+
+    @property
+    def ready(self) -> bool:
+        return self.started.is_set() and not self.activity.draining
+
+    def endpoint(self, name: str, version: str | None = None) -> Endpoint:
+        if name not in self.names or version not in (None, "", VERSION):
+            # Triton's wording, which its clients match on.
+            asked = f"{name!r:.80}" + (f" version {version!r:.20}" if version else "")
+            raise NotFoundError(f"Request for unknown model: {asked}; this server has {listed(self.names)}")
+        if name not in self.endpoints:
+            raise UnavailableError(f"model {name!r} is not ready: {self._waiting_for()}")
+        return self.endpoints[name]
+
+    async def run(self) -> None:
+        """Load, link and assemble, and keep the links up. Ends only by cancellation or a LoadError."""
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)  # below any server's, so none is stale
+        async with (
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session,
+            asyncio.TaskGroup() as group,
+        ):
+            for link in self.config.links:
+                self.pools.append(pool := Pool(self.config.service, link, self.keys, self._changed.set))
+                group.create_task(pool.run(session))
+            for step in self.config.spec.steps if self.config.spec else ():
+                if step.remote:
+                    group.create_task(self._reach(session, step))
+            await self._load()
+            while True:
+                self._changed.clear()
+                self._assemble()
+                await self._changed.wait()
+
+    async def _load(self) -> None:
+        config = self.config
+        runners = await load_models(config)
+        for model in config.models:
+            # In a model pod nothing waits for company: the router has done that already.
+            self._models[model.name] = Batcher(
+                model.name, runners[model.name], _policy(model.batching, bool(config.spec))
+            )
+        if not config.spec:
+            offers = {
+                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
+            }
+            hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers)
+            self.host = Host(hello, self._models, self.activity)
+
+    async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
+        assert step.remote
+        self._remotes[step.name] = await reach(session, step.remote)
+        self._changed.set()
+
+    def _assemble(self) -> None:
+        """Make the endpoints from the models at hand; again whenever one appears or its artifact changes."""
+        spec, models = self.config.spec, dict(self._models)
+        batching = {model.name: model.batching for model in spec.models} if spec else {}
+        for pool in self.pools:
+            for name in pool.offers:
+                models[name] = Batcher(name, LinkedModel(name, pool), _policy(batching[name], True))
+        # On a laptop every member is about to arrive, and a first answer without one would only confuse.
+        if self.config.local and models.keys() < batching.keys():
+            return
+        for name in self._alone:
+            if name in models:
+                self._publish(name, [Step(name=name, model=name)], {}, {name: models[name]})
+        if spec:
+            steps = steps_of(spec)
+            by_step = {step.name: models[step.model] for step in steps if step.model in models}
+            self._publish(self.config.service, steps, spec.outputs, by_step | self._remotes)
+        if self.endpoints.keys() >= set(self.names) and not self.started.is_set():
+            gc.collect()
+            gc.freeze()  # spares every later collection a walk over the frameworks' objects
+            self.started.set()
+
+    def _publish(
+        self, name: str, steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Servable]
+    ) -> None:
+        if plan := plan_graph(steps, outputs, models):
+            door = self.config.spec is not None and name == self.config.service
+            self.endpoints[name] = Endpoint(name, Graph(plan), self.config.revision, self.timeout, door)
+
+    def _waiting_for(self) -> str:
+        spec = self.config.spec
+        have = {*self._models, *(name for pool in self.pools for name in pool.offers)}
+        names = [
+            model.name for model in (spec.models if spec else self.config.models) if model.name not in have
+        ]
+        names += [
+            s.remote.model for s in (spec.steps if spec else ()) if s.remote and s.name not in self._remotes
+        ]
+        return f"waiting for {listed(names)}"
+
+
+def _policy(batching: Batching, waits: bool) -> Policy:
+    delay = seconds(batching.max_queue_delay) if waits else 0.0
+    return Policy(delay, tuple(batching.preferred_batch_sizes), batching.max_queued_rows)
