@@ -1,0 +1,49 @@
+# Every target sets up what it needs. Only Python 3.11 or later and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help setup tools demo lint format test test-cluster bench bench-all chaos generate constraints clean
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' Makefile
+
+setup: .venv/installed ## Install the project and its development tools into .venv
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all]' --group dev
+	touch $@
+
+# A failure here is not the end: the tests that need these are skipped, and say why.
+tools: setup ## Install the real programs and clients that the tests run against
+	-hack/tools
+	-hack/clients
+
+demo: setup ## Train three models on digits, serve them as one, and load it
+	$(BIN)/python examples/digits/train.py
+	$(BIN)/python examples/digits/demo.py
+
+lint: setup ## Run ruff, strict mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup ## Format the code
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+test: tools ## Run every test that needs no cluster
+	$(BIN)/pytest $(ARGS)
+
+test-cluster: tools ## Build the images and test on a real one-node cluster (needs root)
+	hack/test-cluster $(ARGS)
+
+constraints: ## Pin the versions that are installed in .venv
+	(echo '# The versions that development, CI and the images use. Regenerate with `make constraints`.'; \
+	 $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//') > constraints.txt
+
+clean: ## Remove everything that the other targets made
+	rm -rf .venv .tools .*_cache .hypothesis examples/*/artifacts
