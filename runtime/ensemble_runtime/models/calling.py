@@ -11,6 +11,10 @@ from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, strings
 
 
+class SignatureError(ModelError):
+    """The model ran, but what it returned is not what it declared."""
+
+
 def caller(
     function: Callable[..., Any], convention: Convention, inputs: Sequence[TensorType]
 ) -> Callable[[Mapping[str, Any]], Any]:
@@ -29,13 +33,13 @@ def caller(
 
 def named(result: Any, outputs: Sequence[TensorType]) -> Mapping[str, Any]:
     """An array, a tuple or a dict, by output name. A list is the values of a lone output."""
-    if isinstance(result, Mapping):
+    if isinstance(result, (dict, Mapping)):
         return result
     several = isinstance(result, tuple) or (isinstance(result, list) and len(outputs) > 1)
     values = result if several else (result,)
     if len(values) != len(outputs):
         names = listed(tensor.name for tensor in outputs)
-        raise ModelError(f"it returned {len(values)} value(s), but its outputs are {names}")
+        raise SignatureError(f"it returned {len(values)} value(s), but its outputs are {names}")
     return {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
 
 
@@ -49,9 +53,11 @@ def arrays(result: Any, outputs: Sequence[TensorType]) -> Tensors:
 
 
 def _array(name: str, value: Any, datatype: str) -> Array:
+    if type(value) is np.ndarray and value.dtype is DTYPES[datatype] and datatype != "BYTES":
+        return value.copy()
     if isinstance(value, Mapping):
         paths = listed(f"{name}.{key}" for key in value)
-        raise ModelError(f"output {name!r} is nested ({paths}); return one flat dict of tensors")
+        raise SignatureError(f"output {name!r} is nested ({paths}); return one flat dict of tensors")
     if hasattr(value, "detach"):
         from ensemble_runtime.models.torch_host import to_array
 
@@ -60,11 +66,16 @@ def _array(name: str, value: Any, datatype: str) -> Array:
         array = np.array(value, dtype=object)
         for element in array.flat:
             if not isinstance(element, str | bytes):
-                raise ModelError(f"output {name!r}: expected bytes or str, but got {type(element).__name__}")
+                raise SignatureError(
+                    f"output {name!r}: expected bytes or str, but got {type(element).__name__}"
+                )
         return strings(array.flat, array.shape)
-    array = np.array(value, order="C")
+    try:
+        array = np.array(value, order="C")
+    except (ValueError, TypeError) as error:
+        raise SignatureError(f"output {name!r} is not one array: {error}") from None
     if array.dtype == object and not isinstance(value, np.ndarray):
-        raise ModelError(f"output {name!r}: expected an array, but got {type(value).__name__}")
+        raise SignatureError(f"output {name!r}: expected an array, but got {type(value).__name__}")
     return _cast(array, DTYPES[datatype])
 
 

@@ -1,10 +1,10 @@
 """A model's signature: what its artifact says, amended by what its manifest says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
+from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.spec.model import Model, Tensor
 
 
@@ -13,6 +13,7 @@ def signature_of(model: Model, found: Signature | None = None) -> Signature:
     if found is None:
         signature = Signature(_complete("inputs", model.inputs), _complete("outputs", model.outputs))
     else:
+        found = _with_batch(found, model.inputs)
         inputs, outputs = _amend_all("input", found.inputs, model.inputs), found.outputs
         signature = _follow_renames(found, Signature(inputs, outputs))
         signature = replace(signature, outputs=_amend_all("output", signature.outputs, model.outputs))
@@ -23,6 +24,52 @@ def signature_of(model: Model, found: Signature | None = None) -> Signature:
                 "output, or nowhere; give their shapes under `inputs` and `outputs`"
             )
     return signature
+
+
+def resized(signature: Signature, sizes: Mapping[Dim, Dim]) -> Signature:
+    def each(tensors: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        return tuple(replace(t, shape=tuple(sizes.get(dim, dim) for dim in t.shape)) for t in tensors)
+
+    return Signature(each(signature.inputs), each(signature.outputs))
+
+
+def batch_dim(found: Signature, signature: Signature) -> Dim | None:
+    """What the artifact has where the signature has `batch`: a number if it was exported at a fixed size."""
+    pairs = zip(found.inputs, signature.inputs, strict=True)
+    return next((a.shape[b.batch_axis] for a, b in pairs if b.batch_axis is not None), None)
+
+
+def _with_batch(found: Signature, written: Sequence[Tensor]) -> Signature:
+    """Artifacts seldom say which axis is the batch. This guess is checked during the warm-up."""
+    tensors = [*(tensor for tensor in found.inputs if tensor.shape), *found.outputs]
+    if found.batched or len(tensors) == len(found.outputs):
+        return found
+    first = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}
+    shared = [
+        dim
+        for tensor in found.inputs
+        for dim in tensor.shape
+        if isinstance(dim, str) and all(t.shape.count(dim) == 1 for t in (tensor, *found.outputs))
+    ]
+    if all(isinstance(dim, str) or dim == ANY for dim in first) or first == {1}:
+        guess = _batch_first(found)
+    elif shared:
+        guess = resized(found, {shared[0]: BATCH})
+    elif len(first) == 1 and 0 not in first:
+        guess = _batch_first(found)
+    else:
+        return found
+    axes = {tensor.batch_axis for tensor in guess.inputs}
+    return (
+        guess if all(t.shape.index(BATCH) in axes for t in written if t.shape and BATCH in t.shape) else found
+    )
+
+
+def _batch_first(found: Signature) -> Signature:
+    def each(tensors: Sequence[TensorType]) -> tuple[TensorType, ...]:
+        return tuple(replace(t, shape=(BATCH, *t.shape[1:])) if t.shape else t for t in tensors)
+
+    return Signature(each(found.inputs), each(found.outputs))
 
 
 def _complete(role: str, written: Sequence[Tensor]) -> tuple[TensorType, ...]:

@@ -1,11 +1,16 @@
 """Where a model computes, and with how many threads."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
+from ensemble_runtime import metrics
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.placement import PodConfig
@@ -31,8 +36,6 @@ def device_of(model: Model, config: PodConfig) -> str:
 
 def _gpu_count() -> int:
     """Asks the driver, since a model need not use torch."""
-    import ctypes
-
     count = ctypes.c_int(0)
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("libcuda.so.1")
@@ -50,6 +53,13 @@ def threads_of(model: Model, config: PodConfig) -> int:
     return max(int((config.cpus or cpu_limit()) / sharing / (model.instances or 1)), 1)
 
 
+def report_gpu_memory() -> None:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda and cuda.is_initialized():
+        for index in range(cuda.device_count()):
+            metrics.GPU_MEMORY.labels(f"cuda:{index}").set_function(partial(cuda.memory_reserved, index))
+
+
 def cpu_limit() -> float:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
@@ -62,8 +72,6 @@ def cpu_limit() -> float:
 
 def use_threads(count: int) -> None:
     """Limit the libraries loaded so far. OpenMP's limit belongs to the calling thread."""
-    from threadpoolctl import threadpool_limits
-
     threadpool_limits(count, "openmp" if "OPENBLAS_NUM_THREADS" in os.environ else None)
     if torch := sys.modules.get("torch"):
         torch.get_num_threads()  # a thread's first call sets its limit, and would undo ours

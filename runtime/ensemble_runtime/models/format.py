@@ -24,15 +24,15 @@ class Setup:
     device: str = "cpu"
     threads: int = 1  # for each instance
 
-    def file(self, suffix: str) -> Path:
+    def file(self, *suffixes: str) -> Path:
         """The artifact, or the only file of this kind in its folder."""
         assert self.path is not None
         if not self.path.is_dir():
             return self.path
-        found = files_in(self.path, suffix)
+        found = [file for suffix in suffixes for file in files_in(self.path, suffix)]
         if len(found) != 1:
             names = listed(file.relative_to(self.path) for file in found)
-            raise LoadError(f"expected one {suffix} file, but found {names}; point `uri` at the file")
+            raise LoadError(f"expected one {suffixes[0]} file, but found {names}; point `uri` at the file")
         return found[0]
 
     def options(self, **defaults: Any) -> dict[str, Any]:
@@ -54,13 +54,19 @@ class Loaded:
     isolated: bool = False  # it neither writes to its inputs nor keeps its outputs, so nothing is copied
     instances: int = 1  # where the manifest does not say
     max_rows: int | None = None  # where the artifact sets a limit
-    fixed_rows: int | None = None  # the only batch size that `forward` takes; short batches are filled
+    min_rows: int = 1  # likewise; a shorter batch is filled with copies of its rows
 
     # For the warm-up.
     tolerance: float = 1e-4  # how far rounding may move an output, as a share of its largest value
     sizes: Mapping[str, int] | None = None  # sizes of named dimensions that the artifact is known to take
     example: Callable[[int], Tensors] | None = None  # so many differing rows, where random ones will not do
-    prepare: Callable[[Tensors], None] | None = None  # called by each instance, with a full batch
+    prepare: Callable[[list[Tensors]], None] | None = None  # called by each instance; see `load._batches`
+
+
+def bucket(size: int) -> int:
+    """Round up to one of few sizes (1, 2, 3, 4, 6, 8, 12, 16, 24...), where each size must be compiled."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return -(-size // step) * step
 
 
 def files_in(folder: Path, suffix: str) -> list[Path]:

@@ -13,11 +13,11 @@ from typing import TypeVar
 
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats, requirements
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.format import Setup, bucket
 from ensemble_runtime.models.passes import Passes, describe, size_of, take_rows
 from ensemble_runtime.models.probe import probe
 from ensemble_runtime.models.runner import Runner
-from ensemble_runtime.signature import BATCH
+from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.placement import PodConfig
@@ -26,6 +26,8 @@ from ensemble_runtime.tensors import Tensors
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_MOST_PREPARED_ROWS = 1024
 
 
 async def load_models(config: PodConfig) -> dict[str, Runner]:
@@ -101,6 +103,8 @@ def _load(
     max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
     signature, example = probe(model.name, loaded, run, max_rows)
     work.serve_as(signature)
+    if model.compile and loaded.prepare and not (example and signature.batched):
+        log.warning("%s runs uncompiled: only a batched model that has warmed up can be compiled", model.name)
     runner = Runner(
         work,
         digest=digest,
@@ -111,12 +115,19 @@ def _load(
 
     def prepare() -> None:
         devices.use_threads(setup.threads)
-        if loaded.prepare and example and signature.batched:
-            rows = signature.check_inputs(example)[BATCH]
-            full = [row % rows for row in range(loaded.fixed_rows or max_rows)]
-            loaded.prepare(take_rows(example, signature.inputs, full))
+        if loaded.prepare and example and signature.batched and (model.compile or setup.device == "cuda"):
+            loaded.prepare(_batches(example, signature, loaded.min_rows, max_rows))
 
     runner.start(prepare)
+    devices.report_gpu_memory()
     if loaded.inline:
         loop.call_soon_threadsafe(devices.use_threads, setup.threads)
     return runner
+
+
+def _batches(example: Tensors, signature: Signature, least: int, most: int) -> list[Tensors]:
+    """A batch of each size that is worth preparing for, largest first."""
+    rows = signature.check_inputs(example)[BATCH]
+    sizes = {max(min(bucket(size), most), least) for size in range(1, min(most, _MOST_PREPARED_ROWS) + 1)}
+    picks = ([row % rows for row in range(size)] for size in sorted(sizes, reverse=True))
+    return [take_rows(example, signature.inputs, pick) for pick in picks]

@@ -12,7 +12,7 @@ import numpy as np
 from ensemble_runtime import metrics
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError
 from ensemble_runtime.models import watchdog
-from ensemble_runtime.models.calling import arrays
+from ensemble_runtime.models.calling import SignatureError, arrays
 from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
 from ensemble_runtime.tensors import Tensors
@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 
 _LOG_EVERY_SECONDS = 10
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate memory")
-
-
-class SignatureError(ModelError):
-    """The model ran, but what it returned is not what it declared."""
 
 
 def size_of(inputs: Tensors) -> int:
@@ -76,15 +72,15 @@ class Passes:
 
     def run(self, inputs: Tensors, size: int) -> Tensors:
         sizes = self._sizes(inputs)
-        rows = sizes.get(BATCH, 1)
-        if size <= self._fits or rows == 1:
+        rows, least = sizes.get(BATCH, 1), self.loaded.min_rows
+        if size <= self._fits or rows <= least:
             started = time.perf_counter()
             try:
-                if (fixed := self.loaded.fixed_rows) and sizes.get(BATCH, fixed) < fixed:
-                    return self._filled(inputs, sizes, fixed)
+                if rows < least and BATCH in sizes:
+                    return self._filled(inputs, sizes, least)
                 return self._checked(self.loaded.forward(self._own(inputs)), sizes)
             except BaseException as error:  # a model's sys.exit() must not end its thread
-                if rows == 1 or self.loaded.fixed_rows or not _is_out_of_memory(error):
+                if rows <= least or not _is_out_of_memory(error):
                     raise self._failure(error) from None
             finally:
                 self._record(rows, started)
@@ -111,14 +107,14 @@ class Passes:
             as_is = self.loaded.isolated and isinstance(result, dict)
             outputs: Tensors = result if as_is else arrays(result, self.signature.outputs)  # type: ignore[assignment]
             self.signature.check_outputs(outputs, sizes)
-        except (ModelError, ValueError) as error:
+        except ModelError as error:
             raise SignatureError(str(error)) from None
         return outputs
 
-    def _filled(self, inputs: Tensors, sizes: Sizes, fixed: int) -> Tensors:
+    def _filled(self, inputs: Tensors, sizes: Sizes, least: int) -> Tensors:
         rows = sizes[BATCH]
-        filled = take_rows(inputs, self.signature.inputs, [row % rows for row in range(fixed)])
-        outputs = self._checked(self.loaded.forward(self._own(filled)), {**sizes, BATCH: fixed})
+        filled = take_rows(inputs, self.signature.inputs, [row % rows for row in range(least)])
+        outputs = self._checked(self.loaded.forward(self._own(filled)), {**sizes, BATCH: least})
         return take_rows(outputs, self.signature.outputs, slice(rows))
 
     def _halves(self, inputs: Tensors, rows: int) -> Tensors:

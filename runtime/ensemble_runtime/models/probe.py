@@ -9,8 +9,10 @@ from typing import TypeAlias
 import numpy as np
 
 from ensemble_runtime.errors import ServingError
+from ensemble_runtime.models.calling import SignatureError
+from ensemble_runtime.models.declared import resized
 from ensemble_runtime.models.format import Loaded
-from ensemble_runtime.models.passes import SignatureError, take_rows
+from ensemble_runtime.models.passes import take_rows
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Tensors, strings
 
@@ -97,8 +99,8 @@ class _Check:
         signature = self.signature
         if why := self._attempt(self._batching):
             log.warning("%s is served unbatched, because its rows affect each other: %s", self.name, why)
-            fixed = self.loaded.fixed_rows
-            return signature.unbatched() if fixed is None else _with_rows(signature, fixed)
+            least, most = self.loaded.min_rows, self.loaded.max_rows
+            return resized(signature, {BATCH: least}) if least == most else signature.unbatched()
         if signature.padded_dims and (why := self._attempt(self._padding)):
             log.warning(
                 "%s is not padded, so only equal shapes share a pass: %s. Does it take a mask?",
@@ -160,10 +162,3 @@ class _Check:
 
 def _cut(tensors: Tensors, types: tuple[TensorType, ...], sizes: Mapping[str, int]) -> Tensors:
     return {t.name: tensors[t.name][(*(slice(sizes.get(str(d))) for d in t.shape), ...)] for t in types}
-
-
-def _with_rows(signature: Signature, rows: int) -> Signature:
-    def fixed(tensors: tuple[TensorType, ...]) -> tuple[TensorType, ...]:
-        return tuple(replace(t, shape=tuple(rows if d == BATCH else d for d in t.shape)) for t in tensors)
-
-    return Signature(fixed(signature.inputs), fixed(signature.outputs))

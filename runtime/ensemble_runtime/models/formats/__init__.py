@@ -48,6 +48,11 @@ def format_of(setup: Setup) -> str:
         for name, (_, suffixes) in _FORMATS.items()
         if any(files_in(path, suffix) if path.is_dir() else path.suffix == suffix for suffix in suffixes)
     ] or _inside(path)
+    if path.suffix in (".pkl", ".pickle", ".joblib", ".safetensors"):
+        raise LoadError(
+            f"{path.name!r} does not say how to call it; add `code` with a class that opens it in "
+            "__init__(self, path), and name the class in `entrypoint`"
+        )
     if len(found) != 1:
         raise LoadError(
             f"cannot tell the format of {path.name!r}; set `format` to one of {listed(found or _FORMATS)}"

@@ -1,0 +1,123 @@
+"""Passes on a GPU: a stream for each instance, copies through pinned memory, and CUDA graphs."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ensemble_runtime.models.calling import arrays, named
+from ensemble_runtime.models.format import Setup, bucket
+from ensemble_runtime.models.passes import describe, take_rows
+from ensemble_runtime.models.torch_host import TORCH_DTYPES, Function, Host, to_array
+from ensemble_runtime.signature import Signature
+from ensemble_runtime.tensors import DATATYPES, Array, Tensors
+
+log = logging.getLogger(__name__)
+
+_MOST_GRAPHS = 256  # for each instance; further shapes run eagerly
+
+# Threads that launch kernels at the same time pass the GIL back and forth at every operation, and all
+# finish later than if they had taken turns. Their kernels and copies still overlap on the GPU.
+_launching = threading.Lock()
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: dict[str, torch.Tensor]
+    outputs: Mapping[str, Any]
+
+
+class _Instance(threading.local):
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self.stream.wait_stream(torch.cuda.default_stream())  # where the weights were copied
+        self.done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        self.graphs: dict[object, _Graph] = {}
+        self.pool = torch.cuda.graph_pool_handle()  # shared, as its graphs never run at the same time
+
+
+class CudaHost(Host):
+    instances = 2  # so that one batch is copied and launched while another computes
+
+    def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
+        super().__init__(function, setup, signature)
+        self._own = _Instance()
+        self._captures = False  # until the warm-up has shown that spare rows change nothing
+        self._batched = next((t for t in signature.inputs if t.batch_axis is not None), None)
+        self._most_rows = 0
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        own, rows = self._own, self._rows(inputs)
+        size = max(min(bucket(rows), self._most_rows), rows) if self._captures else rows
+        if size != rows:
+            inputs = take_rows(inputs, self.signature.inputs, [row % rows for row in range(size)])
+        with torch.inference_mode(), torch.cuda.stream(own.stream):
+            pinned = {name: _pinned(array) for name, array in inputs.items()}
+            key = tuple(inputs[tensor.name].shape for tensor in self.signature.inputs)
+            if graph := own.graphs.get(key):
+                for name, tensor in graph.inputs.items():
+                    tensor.copy_(pinned[name], non_blocking=True)
+                graph.graph.replay()
+                result = graph.outputs
+            else:
+                with _launching:
+                    result = named(self.function(_moved(pinned, "cuda")), self.signature.outputs)
+            back = _moved(result, "cpu")
+            own.done.record()
+            own.done.synchronize()
+            if self._captures and not graph and len(own.graphs) < _MOST_GRAPHS:
+                self._capture(key, _moved(pinned, "cuda"))
+        views = {name: to_array(v) if isinstance(v, torch.Tensor) else v for name, v in back.items()}
+        if size != rows:
+            views = take_rows(views, self.signature.outputs, slice(rows))
+        return arrays(views, self.signature.outputs)
+
+    def prepare(self, batches: list[Tensors]) -> None:
+        """Each thread picks its own kernels for each shape, so every instance warms up."""
+        self._most_rows = self._rows(batches[0])
+        self._captures = self.compiles
+        for batch in batches:
+            # Serving answers this with smaller passes.
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self(batch)
+
+    def _rows(self, inputs: Tensors) -> int:
+        tensor = self._batched
+        return inputs[tensor.name].shape[tensor.batch_axis or 0] if tensor else 1
+
+    def _capture(self, key: object, inputs: dict[str, Any]) -> None:
+        """Record the kernels of a shape that has just run, so that one call launches them all."""
+        own, graph = self._own, torch.cuda.CUDAGraph()
+        try:
+            with _launching:
+                graph.capture_begin(own.pool, capture_error_mode="thread_local")
+                try:
+                    outputs = named(self.function(inputs), self.signature.outputs)
+                finally:
+                    graph.capture_end()
+            if not all(getattr(value, "is_cuda", False) for value in (*inputs.values(), *outputs.values())):
+                raise TypeError("some of its inputs or outputs are not on the GPU")
+            own.graphs[key] = _Graph(graph, inputs, outputs)
+        except Exception as error:
+            self._captures = self.compiles = False
+            cause = describe(error.__context__ or error).partition("\n")[0]
+            log.warning("%s runs uncompiled, because a CUDA graph cannot record it: %s", self.name, cause)
+
+
+def _pinned(array: Array) -> Any:
+    """torch keeps a pool of pinned buffers, and reuses one only when its copy has finished."""
+    if array.dtype.hasobject:
+        return array.copy()
+    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[DATATYPES[array.dtype]], pin_memory=True)
+    np.copyto(to_array(tensor), array)
+    return tensor
+
+
+def _moved(values: Mapping[str, Any], device: str) -> dict[str, Any]:
+    return {
+        n: v.to(device, non_blocking=True) if isinstance(v, torch.Tensor) else v for n, v in values.items()
+    }

@@ -1,0 +1,39 @@
+"""A transformers repository. `classify` and `embed` take text or images; `raw` takes the model's tensors."""
+
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.formats.huggingface import heads, raw
+from ensemble_runtime.models.formats.huggingface.images import Images
+from ensemble_runtime.models.formats.huggingface.repository import Repository
+from ensemble_runtime.models.formats.huggingface.text import Text
+from ensemble_runtime.models.torch_host import host_of, tolerance_of
+from ensemble_runtime.signature import BATCH, Signature, TensorType
+from ensemble_runtime.tensors import Tensors, strings
+
+
+def load(setup: Setup) -> Loaded:
+    repository = Repository(setup)
+    if repository.task == "raw":
+        return raw.load(repository)
+    if repository.kind is None:
+        raise LoadError(f"`task: {repository.task}` is for text and images, but this takes neither; use raw")
+    reader = Text(repository) if repository.kind == "text" else Images(repository)
+    function, output = (heads.classify if repository.task == "classify" else heads.embed)(repository)
+    host = host_of(function, setup, Signature(reader.tensors, (output,)))
+    found = Signature((TensorType(repository.kind, "BYTES", (BATCH,)),), (output,))
+    signature = signature_of(setup.model, found)
+    takes, gives = signature.inputs[0].name, signature.outputs[0].name
+
+    def forward(inputs: Tensors) -> Tensors:
+        return {gives: reader.run(list(inputs[takes]), lambda tensors: host(tensors)[output.name])}
+
+    return Loaded(
+        signature,
+        forward,
+        isolated=True,
+        instances=host.instances,
+        tolerance=tolerance_of(setup, repository.model.parameters()),
+        example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
+        prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
+    )

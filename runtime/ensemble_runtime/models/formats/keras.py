@@ -1,0 +1,81 @@
+"""Keras 3, on its torch backend."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.calling import caller, named
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.torch_host import device_of, hosted
+from ensemble_runtime.signature import ANY, Signature, TensorType
+from ensemble_runtime.spec.model import Convention
+from ensemble_runtime.tensors import DATATYPES
+
+os.environ["KERAS_BACKEND"] = "torch"  # read once, at import
+
+import keras
+
+
+def load(setup: Setup) -> Loaded:
+    if keras.backend.backend() != "torch":
+        raise LoadError(
+            "another model has imported Keras on a backend other than torch; do not colocate them"
+        )
+    device = device_of(setup).type
+    with keras.device(device):
+        model = keras.saving.load_model(setup.file(".keras", ".h5"), compile=False, safe_mode=True)
+    graph = getattr(model, "_functional", None) or model  # a Sequential model holds its graph inside
+    found, convention = _described(graph) if getattr(graph, "inputs", None) else (None, "keywords")
+    signature = signature_of(setup.model, found)
+    if found is None:  # a subclass, which takes all its inputs as one argument
+        convention = setup.model.call or ("positional" if len(signature.inputs) == 1 else "dict")
+    theirs = found or signature
+    call = caller(
+        lambda *args, **keywords: model(*args, **keywords, training=False), convention, theirs.inputs
+    )
+
+    def function(values: Mapping[str, Any]) -> Any:
+        with keras.device(device):
+            result = call(
+                {a.name: values[b.name] for a, b in zip(theirs.inputs, signature.inputs, strict=True)}
+            )
+        result = named(tuple(result) if isinstance(result, list) else result, theirs.outputs)
+        return tuple(result[tensor.name] for tensor in found.outputs) if found else result
+
+    halves = any(layer.compute_dtype in ("float16", "bfloat16") for layer in model.layers)
+    loaded = hosted(function, setup, signature, model.parameters())
+    return replace(loaded, tolerance=1e-1) if halves else loaded
+
+
+def _described(graph: Any) -> tuple[Signature, Convention]:
+    takes, gives = graph.input, graph.output
+    inputs = takes if isinstance(takes, dict) else {tensor.name: tensor for tensor in graph.inputs}
+    names = graph.output_names
+    if len(set(names)) < len(graph.outputs):  # one layer gives several
+        names = [f"output_{index}" for index in range(len(graph.outputs))]
+    outputs = gives if isinstance(gives, dict) else dict(zip(names, graph.outputs, strict=True))
+    for structure in (takes, gives):
+        for path, _ in keras.tree.flatten_with_path(structure):
+            if len(path) > 1:
+                raise LoadError(
+                    f"{'.'.join(map(str, path))!r} is nested; use one flat list or dict of tensors"
+                )
+    signature = Signature(_types(inputs), _types(outputs))
+    return signature, "dict" if isinstance(takes, dict) else "list" if len(inputs) > 1 else "positional"
+
+
+def _types(tensors: Mapping[str, Any]) -> tuple[TensorType, ...]:
+    for name, tensor in tensors.items():
+        if tensor.dtype == "string":
+            raise LoadError(
+                f"{name!r} is a string, which Keras on torch cannot take; tokenise in an earlier step"
+            )
+    return tuple(
+        TensorType(name, DATATYPES[np.dtype(t.dtype)], tuple(ANY if dim is None else dim for dim in t.shape))
+        for name, t in tensors.items()
+    )

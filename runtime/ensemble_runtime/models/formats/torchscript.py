@@ -1,0 +1,66 @@
+"""TorchScript. The file names its arguments but not their shapes, so the manifest gives the signature."""
+
+import warnings
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.calling import caller
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.torch_host import device_of, hosted, placed
+from ensemble_runtime.spec.model import Convention
+
+EXPORT = """\
+    batch = torch.export.Dim("batch")
+    program = torch.export.export(model.eval(), (example,), dynamic_shapes=({0: batch},))  # 2 rows or more
+    torch.export.save(program, "model.pt2")"""
+
+
+def load(setup: Setup) -> Loaded:
+    path = setup.file(".pt", ".pth", ".ts", ".torchscript")
+    refuse_pickle(path)
+    signature = signature_of(setup.model)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        module: Any = placed(torch.jit.load(path, map_location=device_of(setup)), setup)  # type: ignore[no-untyped-call]
+        weights = list(module.parameters())
+        convention = setup.model.call or _convention(module, [tensor.name for tensor in signature.inputs])
+        if setup.model.compile and setup.device == "cpu":  # torch.compile cannot see into TorchScript
+            module = torch.jit.optimize_for_inference(module)
+            setup = replace(setup, model=setup.model.model_copy(update={"compile": False}))
+    function = caller(module.forward, convention, signature.inputs)
+    return hosted(function, setup, signature, weights, inline=setup.device == "cpu")
+
+
+def refuse_pickle(path: Path) -> None:
+    """What `torch.save` writes cannot be run without the model's class."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            members = {Path(member).name for member in archive.namelist()}
+        pickled = "data.pkl" in members and not members & {"constants.pkl", "archive_format"}
+    else:
+        with path.open("rb") as file:
+            pickled = file.read(2) == b"\x80\x02"
+        if not pickled:
+            raise LoadError(f"{path.name!r} is not a whole torch archive; it is corrupt, or was cut short")
+    if pickled:
+        raise LoadError(
+            f"{path.name!r} is a state_dict or a pickled module, which holds no program. Export the model:\n"
+            f"{EXPORT}\nor, for a state_dict, put the module's class in `code` and name it in `entrypoint`"
+        )
+
+
+def _convention(module: Any, names: list[str]) -> Convention:
+    arguments = module.forward.schema.arguments[1:]
+    needed = [argument for argument in arguments if not argument.has_default_value()]
+    if len(needed) == 1 and needed[0].type.kind() in ("DictType", "ListType", "TupleType"):
+        return "dict" if needed[0].type.kind() == "DictType" else "list"
+    if {a.name for a in needed} <= set(names) <= {a.name for a in arguments}:
+        return "keywords"
+    if len(needed) <= len(names) <= len(arguments):
+        return "positional"
+    raise LoadError(f"it takes {listed(a.name for a in arguments)}, but the manifest lists {listed(names)}")
