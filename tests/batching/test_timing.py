@@ -1,0 +1,107 @@
+import asyncio
+
+import pytest
+
+from ensemble_runtime.batching.pace import Pace
+from ensemble_runtime.errors import DeadlineError, OverloadedError
+from tests.batching.stubs import Stub, ask, batcher, results
+
+pytestmark = pytest.mark.looptime
+
+
+async def test_the_delay_counts_from_the_oldest_row(looptime):
+    front = batcher(model := Stub(), delay=10)
+    first = ask(front, [1])
+    await asyncio.sleep(6)
+    await results(first, ask(front, [2]))
+    assert (model.batches, looptime) == ([[1, 2]], 11)
+
+
+async def test_a_full_batch_does_not_wait(looptime):
+    await results(ask(batcher(Stub(), delay=10), [1, 2, 3, 4]))
+    assert looptime == 1
+
+
+async def test_a_preferred_size_ends_the_wait_and_is_kept_to(looptime):
+    front = batcher(model := Stub(max_rows=8), delay=10, preferred=(2, 4))
+    answers = [ask(front, [index]) for index in range(5)]
+    await results(*answers[:4])
+    assert looptime == 1
+    await answers[4]
+    assert (model.batches, looptime) == ([[0, 1, 2, 3], [4]], 11)
+
+
+async def test_instances_run_their_passes_at_once(looptime):
+    await results(ask(batcher(Stub(passes=3)), range(12)))
+    assert looptime == 1
+
+
+async def test_priority_one_goes_first_and_the_default_last():
+    front = batcher(model := Stub(max_rows=2))
+    await results(ask(front, [0]), ask(front, [3], priority=3), ask(front, [0]), ask(front, [1], priority=1))
+    assert model.batches == [[1, 3], [0, 0]]
+
+
+async def test_work_whose_deadline_has_passed_is_not_computed():
+    front = batcher(model := Stub(max_rows=1))
+    first, late = await results(ask(front, [1]), ask(front, [2], seconds=0.5))
+    assert (first, type(late), model.batches) == ([2], DeadlineError, [[1]])
+
+
+async def test_a_shared_pass_has_the_latest_deadline_and_ends_when_its_last_caller_leaves():
+    front = batcher(model := Stub())
+    first, second = ask(front, [1], seconds=5), ask(front, [2], seconds=9)
+    await asyncio.sleep(0.1)
+    assert model.calls[0].deadline == pytest.approx(asyncio.get_running_loop().time() + 8.9)
+    first.cancel()
+    await asyncio.sleep(0.1)
+    assert not model.cancelled
+    second.cancel()
+    await asyncio.sleep(0.1)
+    assert model.cancelled == 1
+
+
+async def test_the_rest_of_a_sliced_request_is_dropped_when_its_caller_leaves():
+    front = batcher(model := Stub())
+    answer = ask(front, range(100))
+    await asyncio.sleep(1.5)
+    answer.cancel()
+    assert await results(ask(front, [7])) == [[14]]
+    assert len(model.batches) == 3
+
+
+async def test_a_full_queue_refuses_but_an_empty_one_admits_any_call():
+    front = batcher(Stub(), max_queued_rows=4)
+    large = ask(front, range(10))
+    with pytest.raises(OverloadedError, match="queue is full"):
+        ask(front, [1])
+    assert len((await large)["y"]) == 10
+
+
+async def test_what_would_miss_its_deadline_is_refused_at_once_and_the_rest_is_answered_in_time(looptime):
+    front = batcher(Stub())
+    await ask(front, [1])
+    admitted = []
+    with pytest.raises(OverloadedError, match="past the deadline"):
+        for _ in range(100):
+            admitted.append(ask(front, [1], seconds=3.5))
+    urgent = ask(front, [1], seconds=3.5, priority=1)
+    assert await results(urgent, *admitted[:-1]) == [[2]] * 12
+    assert looptime == 4
+
+
+async def test_a_small_request_is_not_refused_for_a_huge_one_that_it_will_overtake():
+    front = batcher(Stub())
+    huge = ask(front, range(4000), seconds=5000)
+    await asyncio.sleep(2.5)
+    assert await results(ask(front, [1], seconds=4)) == [[2]]
+    huge.cancel()
+
+
+@pytest.mark.parametrize(("fixed", "expected"), [(0.0, 32), (0.05, 500), (100, 8192)])
+def test_the_fixed_cost_of_a_pass_is_learnt_in_positions(fixed, expected):
+    pace = Pace(32)
+    for index in range(200):
+        positions = 100 + index * 37 % 900
+        pace.cost(positions, fixed + positions * 1e-4)
+    assert pace.overhead == pytest.approx(expected)
