@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("run", "check", "render")
+COMMANDS = ("run", "infer", "check", "render")
 
 
 class _Commands(click.Group):

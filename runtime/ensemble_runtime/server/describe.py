@@ -5,6 +5,7 @@ from typing import Any
 
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 
 EXTENSIONS = ["binary_tensor_data", "schedule_policy", "parameters"]
@@ -12,6 +13,14 @@ EXTENSIONS = ["binary_tensor_data", "schedule_policy", "parameters"]
 
 def server_metadata() -> dict[str, Any]:
     return {"name": "ensemble-serving", "version": version("ensemble-serving"), "extensions": EXTENSIONS}
+
+
+def index(pod: Pod) -> list[dict[str, Any]]:
+    """The ensemble comes first."""
+    return [
+        {"name": name, "version": VERSION, "state": "READY" if name in pod.endpoints else "LOADING"}
+        for name in pod.names
+    ]
 
 
 def model_metadata(endpoint: Endpoint) -> dict[str, Any]:
@@ -25,4 +34,7 @@ def model_metadata(endpoint: Endpoint) -> dict[str, Any]:
 
 
 def _tensor(tensor: TensorType) -> dict[str, Any]:
-    return {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.wire_shape}
+    """The protocol's three fields, and ours where they apply. Clients pass over fields that they do not know."""
+    ours = {"batch_axis": tensor.batch_axis, "default": tensor.default, "labels": tensor.labels}
+    standard = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.wire_shape}
+    return standard | {field: value for field, value in ours.items() if value is not None}

@@ -98,6 +98,8 @@ class _Routes:
             self._access.check_key(request.headers)
         if handler := self._open.get(path) or self._guarded.get(path):
             return _wrong_method(request, "GET") or await handler(request)
+        if path == "/v2/repository/index":
+            return _wrong_method(request, "POST") or json_response(describe.index(self._pod))
         if match := _MODEL_PATH.fullmatch(path):
             name, version, action = match["name"], match["version"], match["action"] or ""
             if action in self._compute:

@@ -1,0 +1,82 @@
+"""Output tensors for a terminal, for another program, or in a file."""
+
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+import numpy as np
+
+from ensemble_runtime.client.values import Metadata
+from ensemble_runtime.tensors import DATATYPES, DTYPES, Array, Tensors
+
+_MOST_ROWS = 20
+
+
+def readable(outputs: Tensors, metadata: Metadata, top: int) -> str:
+    labels = {tensor["name"]: tensor.get("labels") for tensor in metadata["outputs"]}
+    lines = []
+    for name, array in outputs.items():
+        lines.append(f"{name}  {DATATYPES[array.dtype]} {list(array.shape)}")
+        names, array = labels.get(name), _portable(array)
+        if names and array.dtype.kind in "iuf" and array.shape[-1:] == (len(names),):
+            lines += _top_labels(array.reshape(-1, len(names)), names, top)
+        else:
+            table = np.array2string(array, 100, 4, threshold=200, formatter={"object": _text})
+            lines += [f"  {line}" for line in table.splitlines()]
+    return "\n".join(lines)
+
+
+def as_json(outputs: Tensors) -> str:
+    try:
+        return json.dumps(
+            {name: _portable(a).tolist() for name, a in outputs.items()},
+            default=bytes.decode,
+            allow_nan=False,
+        )
+    except ValueError:
+        raise click.ClickException(
+            "the outputs hold NaN, infinity or bytes that are not text, which JSON cannot carry; use --output"
+        ) from None
+
+
+def save(outputs: Tensors, path: Path) -> None:
+    """`np.load` reads the file without pickle, so BYTES become fixed-width strings."""
+    try:
+        with zipfile.ZipFile(path, "w") as archive:  # np.savez would trip over an output named `file`
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _fixed_width(name, array) if array.dtype == object else _portable(array))
+    except OSError as error:
+        raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
+
+
+def _fixed_width(name: str, array: Array) -> Array:
+    if not any(value.endswith(b"\0") for value in array.flat):
+        return array.astype(bytes)
+    if len({len(value) for value in array.flat}) > 1:  # NumPy's strings drop the zeros at their end
+        raise click.ClickException(f"a .npz file cannot hold the bytes of {name!r} exactly; send one row")
+    return np.array(array.tolist(), f"V{len(array.flat[0])}")
+
+
+def _portable(array: Array) -> Array:
+    return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
+
+
+def _top_labels(rows: Array, labels: Sequence[str], top: int) -> Iterator[str]:
+    for index, row in enumerate(rows[:_MOST_ROWS]):
+        if len(rows) > 1:
+            yield f"  row {index}"
+        for place in np.argsort(-row.astype(float), kind="stable")[:top]:
+            label = labels[place]
+            yield f"  {row[place]:8.4f}  {label if label.isprintable() else repr(label)}"
+    if len(rows) > _MOST_ROWS:
+        yield f"  ... and {len(rows) - _MOST_ROWS} more rows; see --json and --output"
+
+
+def _text(value: bytes) -> str:
+    try:
+        return repr(value.decode())
+    except UnicodeDecodeError:
+        return f"<{len(value)} bytes>"

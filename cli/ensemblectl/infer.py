@@ -1,0 +1,51 @@
+"""`ensemblectl infer`."""
+
+import re
+from pathlib import Path
+
+import click
+
+_MODEL_URL = re.compile(r"(?P<server>.*?)(/v2(/models(/(?P<model>[^/]+)(/versions/1)?(/infer)?)?)?)?/*")
+
+
+@click.command()
+@click.argument("url")
+@click.argument("values", nargs=-1, metavar="NAME=VALUE...")
+@click.option("--key", help="A bearer key. Prefer $ENSEMBLE_KEY, which other users cannot see.")
+@click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="How many labels to show.")
+@click.option("--json", "as_json", is_flag=True, help="Print every value, as JSON by output name.")
+@click.option(
+    "--output", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE.npz", help="Save the outputs."
+)
+def infer(
+    url: str, values: tuple[str, ...], key: str | None, top: int, as_json: bool, output: Path | None
+) -> None:
+    """Call a service, and print a readable answer.
+
+    URL is the server, or one model on it as in http://localhost:8000/v2/models/photos. Each VALUE is read
+    as the model's metadata asks. Repeat a NAME to send several rows.
+
+    \b
+      x=1,2.5,3   x='[[1,2],[3,4]]'   numbers, or true and false
+      x=@x.npy    x=@x.json           an array from a file
+      text='some text'                text; write @@ for a leading @
+      image=@photo.jpg                a file's bytes
+    """
+    from ensemble_runtime import Client
+    from ensemblectl.calling import answers, arguments
+
+    match = _MODEL_URL.fullmatch(url.strip())
+    if not match:
+        raise click.BadParameter("it must look like http://localhost:8000", param_hint="URL")
+    with Client(match["server"], key=key) as client:
+        # A router lists its ensemble first, and then the members that it exposes.
+        names = [match["model"]] if match["model"] else client.models()
+        metadata = client.metadata(names[0]) if names else {}
+        if len(names) != 1 and metadata.get("platform") != "ensemble-serving":
+            raise click.ClickException(f"add /v2/models/NAME to the URL; the server has {names}")
+        outputs = client.infer(names[0], arguments.tensors(values, metadata))
+    if missing := outputs.parameters.get("missing_members"):
+        click.echo(f"Answered without {missing}.", err=True)
+    if output:
+        answers.save(outputs, output)
+    click.echo(answers.as_json(outputs) if as_json else answers.readable(outputs, metadata, top))

@@ -1,0 +1,1 @@
+"""The Python client. `wire.py` and `values.py` do no I/O; `sync.py` and `aio.py` add only that."""

@@ -1,0 +1,102 @@
+"""What a Python caller has, as tensors. Arrays keep their type; plain values take the model's."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ensemble_runtime.errors import InvalidError, listed
+from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensors, strings
+
+Inputs: TypeAlias = Mapping[str, Any]
+Metadata: TypeAlias = dict[str, Any]  # of a model, or of one of its tensors, as the server sends it
+
+
+def needs_metadata(inputs: Inputs) -> bool:
+    return not all(map(_is_array, inputs.values()))
+
+
+def tensors_of(inputs: Inputs, metadata: Metadata | None) -> Tensors:
+    return {
+        name: from_array(name, value)
+        if _is_array(value)
+        else from_plain(value, input_of(metadata or {}, name))
+        for name, value in inputs.items()
+    }
+
+
+def input_of(metadata: Metadata, name: str) -> Metadata:
+    described: dict[str, Metadata] = {tensor["name"]: tensor for tensor in metadata.get("inputs", ())}
+    if name not in described:
+        raise InvalidError(f"unknown input {listed([name])}; the inputs are {listed(described)}")
+    return described[name]
+
+
+def from_array(name: str, value: Any) -> Array:
+    array = np.asarray(value)
+    if array.dtype.kind in "OSUT":
+        return _text(name, array.astype(object))
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in DATATYPES:
+        raise InvalidError(f"input {name!r}: the protocol has no datatype for {array.dtype}")
+    return array
+
+
+def from_plain(value: Any, tensor: Metadata) -> Array:
+    """A number, a string or nested lists of them, in the datatype that `tensor` asks for."""
+    name, datatype = tensor["name"], tensor["datatype"]
+    if datatype == "BYTES":
+        return with_rows(_text(name, np.array(value, object)), tensor)
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise InvalidError(f"input {name!r}: the nested lists are ragged") from None
+    if array.dtype.kind == "f" and datatype not in FLOATS:
+        array = np.array(value, object)  # NumPy makes floats of [1, 2**63 + 1], and loses the last digits
+    return with_rows(cast(array, tensor), tensor)
+
+
+def cast(array: Array, tensor: Metadata) -> Array:
+    """Floats are rounded to the datatype's precision. Any other change of a value is refused."""
+    datatype = tensor["datatype"]
+    problem = f"{array.dtype} values came"
+    if not array.size or array.dtype.kind in (
+        "b" if datatype == "BOOL" else "iuf" if datatype in FLOATS else "iufO"
+    ):
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                result = array.astype(DTYPES[datatype])
+                kept = (
+                    np.isfinite(result) == np.isfinite(array)
+                    if datatype in FLOATS and array.size
+                    else result == array
+                )
+            if np.all(kept):
+                return result
+            problem = f"it cannot hold {array[~np.asarray(kept)].flat[0]}"
+        except (OverflowError, TypeError, ValueError):
+            problem = "a value is out of its range, or is not a number"
+    raise InvalidError(f"input {tensor['name']!r}: expected {datatype}, but {problem}")
+
+
+def with_rows(array: Array, tensor: Metadata) -> Array:
+    """One example without its batch axis becomes a batch of one, and a lone value fills a shape of ones."""
+    shape = tensor["shape"]
+    if array.ndim == 0 and all(size in (1, -1) for size in shape):
+        return array.reshape([1] * len(shape))
+    axis = tensor.get("batch_axis", 0)
+    if array.ndim == len(shape) - 1 and shape[axis] in (1, -1):
+        return np.expand_dims(array, axis)
+    return array
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _text(name: str, array: Array) -> Array:
+    for element in array.flat:
+        if not isinstance(element, str | bytes):
+            raise InvalidError(f"input {name!r}: expected str or bytes, but got {type(element).__name__}")
+    return strings(array.flat, array.shape)
