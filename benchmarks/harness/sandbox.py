@@ -1,0 +1,57 @@
+"""Installs the peers, then shuts the run into namespaces that have only loopback and end with it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable
+from typing import NoReturn
+
+import psutil
+
+from benchmarks.sides import venv
+
+REQUIREMENTS = {
+    "triton": ["nvidia-pytriton==0.7.0"],
+    "bentoml": ["bentoml==1.4.40", "uvloop", "httptools"],
+    "ray": ["ray[serve]==2.60.0", "httptools"],
+    "mosec": ["mosec==0.9.8"],
+    "py-spy": ["py-spy"],
+}
+
+
+def install(names: Iterable[str]) -> None:
+    """A virtual environment each. All see the project's too, so that every side runs the same torch."""
+    if missing := [program for program in ("wrk", "ip", "unshare") if not shutil.which(program)]:
+        sys.exit(
+            f"{', '.join(missing)} not found; on Debian or Ubuntu: apt-get install wrk iproute2 util-linux"
+        )
+    for name in sorted(REQUIREMENTS.keys() & set(names)):
+        folder, wanted = venv(name), " ".join([*REQUIREMENTS[name], sys.prefix])
+        if (folder / "installed").exists() and (folder / "installed").read_text() == wanted:
+            continue
+        print(f"installing {name} into {folder}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
+        (site,) = folder.glob("lib/python*/site-packages")
+        (site / "project.pth").write_text(sysconfig.get_path("purelib"))
+        pip = [f"{folder}/bin/python", "-m", "pip", "install", "-qq", "--no-warn-conflicts"]
+        subprocess.run([*pip, *REQUIREMENTS[name]], check=True)
+        (folder / "installed").write_text(wanted)
+
+
+def is_inside() -> bool:
+    up = [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup]
+    return os.getpid() == 1 and up == ["lo"]
+
+
+def enter() -> NoReturn:
+    """Run this command again inside. Some peers listen on every interface, or look for a cloud's metadata."""
+    user = ["--map-root-user"] if os.geteuid() else []
+    # A private /dev/shm takes a killed peer's shared memory with it.
+    script = 'ip link set lo up && mount -t tmpfs shm /dev/shm && exec "$@"'
+    namespaces = [*user, "--net", "--pid", "--mount-proc", "--kill-child"]
+    os.execvp(
+        "unshare", ["unshare", *namespaces, "sh", "-c", script, "-", sys.executable, *sys.orig_argv[1:]]
+    )

@@ -1,0 +1,89 @@
+"""What is compared with what, and the target for each row."""
+
+from dataclasses import dataclass, field
+
+from benchmarks.sides import Config
+
+
+@dataclass
+class Side:
+    """One running server. `composed` gives each model a process of its own; `single` runs them together."""
+
+    server: str  # a module of `benchmarks.sides`, or `torch` for a bare loop
+    workload: str
+    form: str
+    changes: Config = field(default_factory=dict)  # to its `TUNED` settings
+
+    @property
+    def name(self) -> str:
+        return "-".join(
+            [self.server, self.workload, self.form, *(f"{k}={v}" for k, v in self.changes.items())]
+        )
+
+
+@dataclass
+class Row:
+    name: str
+    ours: Side
+    peer: Side
+    target: float | None  # the least ratio that meets it; None only reports
+    connections: int = 64  # with one, the ratio is of median latencies, else of requests a second
+    binary: bool = False
+    p99: bool = False  # our p99 must also be no worse
+
+
+def _triton(name: str, ours: Side, target: float | None, *, connections: int = 64, **changes: int) -> Row:
+    """Against Triton on the same work, in the same placement."""
+    peer = Side("triton", ours.workload, ours.form, changes)
+    return Row(name, ours, peer, target, connections, binary=ours.workload == "tiles")
+
+
+def _tiles(placement: str, ours: Side) -> list[Row]:
+    shipped = _triton(f"tiles-{placement}-triton", ours, 1.5, connections=16)
+    tuned = _triton(f"tiles-{placement}-triton-malloc", ours, 1, connections=16, malloc=1)
+    return [shipped, tuned, Row(f"tiles-{placement}-json-triton", ours, shipped.peer, 2, connections=16)]
+
+
+def _compiled(ours: Side, connections: int = 64) -> Row:
+    compiled = Side("ours", ours.workload, ours.form, {"compile": True})
+    return _triton(f"compile-{ours.workload}-split-triton", compiled, None, connections=connections)
+
+
+SPLIT, COLOCATED = Side("ours", "tabular", "composed"), Side("ours", "tabular", "single")
+_TEXT, _TILES = Side("ours", "text", "composed"), Side("ours", "tiles", "composed")
+
+# Neighbours with the same load on our side share its runs. A server runs from its first row to its last.
+ROWS = [
+    Row("tabular-split-triton", SPLIT, Side("triton", "tabular", "composed"), 2, p99=True),
+    Row("tabular-split-bentoml", SPLIT, Side("bentoml", "tabular", "composed"), 15),
+    # The delay that is best under load would slow a lone client.
+    _triton("lone-split-triton", SPLIT, 1, connections=1, delay_ms=0),
+    # Not beside the other peers, because an idle Ray takes CPU from them.
+    Row("tabular-split-ray", SPLIT, Side("ray", "tabular", "composed"), 15),
+    _triton("tabular-colocated-triton", COLOCATED, 2),
+    Row("tabular-colocated-mosec", COLOCATED, Side("mosec", "tabular", "single"), 1.2),
+    _triton("lone-colocated-triton", COLOCATED, 1, connections=1, delay_ms=0),
+    _triton("text-split-triton-padded", _TEXT, 5, bucket=0),
+    _triton("text-split-triton-bucketed", _TEXT, 1.1),
+    Row("text-split-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85),
+    Row("text-split-torch-padded", _TEXT, Side("torch", "text", "padded"), 3),
+    _triton("text-colocated-triton-bucketed", Side("ours", "text", "single"), 1.1),
+    *_tiles("split", _TILES),
+    *_tiles("colocated", Side("ours", "tiles", "single")),
+    # Not like for like: the peer's models are not compiled.
+    _compiled(SPLIT),
+    _compiled(_TEXT),
+    _compiled(_TILES, connections=16),
+]
+
+ROUTER_MB, ROUTER_READY_SECONDS = 80, 1
+
+# The plot's lines. Where there are several settings, each point takes the faster.
+SWEEP = {
+    "ensemble-serving, split": [SPLIT],
+    "Triton, composed": [Side("triton", "tabular", "composed", c) for c in ({}, {"delay_ms": 0})],
+    "ensemble-serving, colocated": [COLOCATED],
+    "Triton, single": [Side("triton", "tabular", "single", c) for c in ({}, {"delay_ms": 0})],
+    "mosec": [Side("mosec", "tabular", "single", c) for c in ({}, {"batch": 1})],
+}
+SWEEP_CONNECTIONS = (1, 4, 16, 64, 256)

@@ -1,0 +1,64 @@
+"""How a request is written for each server, and how its answer is read."""
+
+import json
+from http.client import HTTPMessage
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from benchmarks.harness.workloads import Array
+
+Message: TypeAlias = tuple[dict[str, str], bytes]  # headers and body
+
+DATATYPES = {"float32": "FP32", "int64": "INT64"}
+_JSON = {"Content-Type": "application/json"}
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+
+
+class Codec(Protocol):
+    def encode(self, tensors: dict[str, Array]) -> Message: ...
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array: ...
+
+
+class Json:
+    """`{"name": nested list, ...}` in, a nested list out."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        return _JSON, _dumps({name: array.tolist() for name, array in tensors.items()})
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        return np.asarray(json.loads(body), np.float32)
+
+
+class Oip:
+    """The Open Inference Protocol, with tensors in JSON."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        inputs = [_tensor(name, array, data=array.ravel().tolist()) for name, array in tensors.items()]
+        return _JSON, _dumps({"inputs": inputs})
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        (output,) = json.loads(body)["outputs"]
+        return np.asarray(output["data"], np.float32)
+
+
+class OipBinary:
+    """The Open Inference Protocol, with its binary tensor extension."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        inputs = [_tensor(name, a, parameters={"binary_data_size": a.nbytes}) for name, a in tensors.items()]
+        head = _dumps({"parameters": {"binary_data_output": True}, "inputs": inputs})
+        headers = {"Content-Type": "application/octet-stream", _HEADER_LENGTH: str(len(head))}
+        return headers, head + b"".join(array.tobytes() for array in tensors.values())
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        return np.frombuffer(body[int(headers[_HEADER_LENGTH]) :], np.float32)
+
+
+def _tensor(name: str, array: Array, **fields: Any) -> dict[str, Any]:
+    return {"name": name, "shape": array.shape, "datatype": DATATYPES[array.dtype.name], **fields}
+
+
+def _dumps(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
