@@ -71,7 +71,6 @@ Duration = Annotated[
 ]
 Timeout = Annotated[Duration, AfterValidator(_timeout)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Scalar: TypeAlias = bool | int | float | str
 Kubernetes: TypeAlias = dict[str, Any]  # handed to the API server as written, and checked by it
 
 Datatype = Literal[

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.spec.fields import (
     Count,
     Datatype,
     Duration,
     Name,
-    Scalar,
     Section,
     TensorName,
     Timeout,

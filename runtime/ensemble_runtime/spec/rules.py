@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from ensemble_runtime.scalars import fits
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.problems import Location, Problem, choices
@@ -102,6 +103,13 @@ def _tensor(at: Location, tensor: Tensor, role: str) -> Iterator[Problem]:
         yield Problem((*at, "shape"), "`batch` may stand on one axis only")
     if tensor.default is not None and (shape or role == "outputs"):
         yield Problem((*at, "default"), "only a scalar input, with `shape: []`, may have a default")
+    if tensor.datatype:
+        pad = (
+            bool(tensor.pad_value) if (tensor.datatype, tensor.pad_value) in _MASK_PADS else tensor.pad_value
+        )
+        for field, value in (("default", tensor.default), ("padValue", pad)):
+            if value is not None and not fits(tensor.datatype, value):
+                yield Problem((*at, field), f"{value!r} is not a value of {tensor.datatype}")
     if tensor.pad_value is not None:
         if role == "outputs":
             yield Problem((*at, "padValue"), "only inputs are padded; outputs are trimmed by their shape")

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.spec.fields import (
     Count,
     Name,
     Reference,
-    Scalar,
     Section,
     StepName,
     TensorName,
