@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Self, TypeAlias
 
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError, listed
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.tensors import DATATYPES, DTYPES, Tensors
 
 BATCH = "batch"
 ANY = -1  # a free size with no name, which need agree with nothing
 
 Dim: TypeAlias = int | str
-Scalar: TypeAlias = bool | int | float | str
 Sizes: TypeAlias = dict[str, int]
 
 

@@ -1,6 +1,5 @@
 """Named tensors, their protocol datatypes, and their layout as raw bytes."""
 
-import contextlib
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,7 @@ import numpy as np
 
 from ensemble_runtime.errors import InvalidError, listed
 from ensemble_runtime.limits import ELEMENTS, RANK
+from ensemble_runtime.scalars import Scalar, fits
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Tensors: TypeAlias = dict[str, Array]
@@ -36,17 +36,11 @@ def strings(values: Iterable[str | bytes], shape: Sequence[int]) -> Array:
     return np.array(flat, dtype=object).reshape(shape)
 
 
-def scalar(name: str, datatype: str, value: bool | int | float | str) -> Array:
-    """A tensor of no dimensions, from a parameter or a manifest. Nothing is converted silently."""
-    if datatype == "BYTES":
-        if isinstance(value, str):
-            return strings([value], ())
-    elif not isinstance(value, str) and isinstance(value, bool) == (datatype == "BOOL"):
-        with contextlib.suppress(OverflowError, ValueError), np.errstate(over="ignore"):
-            array = np.array(value, DTYPES[datatype])
-            if np.isfinite(array) if datatype in FLOATS else array.item() == value:
-                return array
-    raise InvalidError(f"input {name!r}: expected a {datatype} value, but got {value!r:.80}")
+def scalar(name: str, datatype: str, value: Scalar) -> Array:
+    """A tensor of no dimensions, from a parameter or a manifest."""
+    if not fits(datatype, value):
+        raise InvalidError(f"input {name!r}: expected a {datatype} value, but got {value!r:.80}")
+    return strings([value], ()) if isinstance(value, str) else np.array(value, DTYPES[datatype])
 
 
 def check_header(name: str, datatype: str, shape: Sequence[int]) -> None:

@@ -98,7 +98,7 @@ def laughs(levels):
         ("a: !!python/object:os.system x", "could not determine a constructor"),
         ("a: &a [*a]", "inside its own anchor"),
         pytest.param(laughs(30), "with aliases expanded", id="aliases"),
-        pytest.param("[" * 100_000, "deeper than 100", id="depth"),
+        pytest.param("- " * 100_000, "deeper than 100", id="depth"),
         pytest.param("#" * (MAX_BYTES + 1), "larger than the limit of 4 MiB", id="size"),
     ],
 )

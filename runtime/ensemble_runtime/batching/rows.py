@@ -8,6 +8,7 @@ import numpy as np
 
 from ensemble_runtime.errors import ModelError, TooLargeError
 from ensemble_runtime.limits import ROWS
+from ensemble_runtime.scalars import as_padding
 from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar, to_bytes
 
@@ -78,19 +79,13 @@ def _pad(tensor: TensorType, axis: int, arrays: Sequence[Array], padded: Mapping
     assert tensor.pad_value is not None
     shape = [padded.get(str(dim), n) for dim, n in zip(tensor.shape, arrays[0].shape, strict=True)]
     shape[axis] = sum(array.shape[axis] for array in arrays)
-    batch, at = np.full(shape, pad_of(tensor)), 0
+    value = scalar(tensor.name, tensor.datatype, as_padding(tensor.datatype, tensor.pad_value))
+    batch, at = np.full(shape, value), 0
     for array in arrays:
         place = [slice(n) for n in array.shape]
         place[axis] = slice(at, at := at + array.shape[axis])
         batch[tuple(place)] = array
     return batch
-
-
-def pad_of(tensor: TensorType) -> Array:
-    """The pad value in the tensor's datatype. A mask may be padded with 0 whatever its type."""
-    value = tensor.pad_value
-    assert value is not None
-    return scalar(tensor.name, tensor.datatype, bool(value) if tensor.datatype == "BOOL" else value)
 
 
 def trim(types: Iterable[TensorType], tensors: Tensors, sizes: Mapping[str, int]) -> Tensors:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from ensemble_runtime.signature import Scalar
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.tensors import Tensors
 
 Parameters: TypeAlias = dict[str, Scalar]

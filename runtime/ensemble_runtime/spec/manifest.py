@@ -90,6 +90,8 @@ def _documents(path: Path) -> list[tuple[dict[str, Any], yaml.Node]]:
         message = " ".join(filter(None, (error.problem, error.context)))
         if "cannot start any token" in message:
             message += "; indent with spaces, not tabs, and quote text that starts with @, ` or %"
+        elif "\u00a0".encode() in b"".join(text.splitlines()[max(line - 2, 0) : line]):
+            message += "; a no-break space is here or on the line before: type a plain one"
         raise SpecError([Problem((), message, f"{path}:{line}")]) from None
     except yaml.reader.ReaderError as error:
         message = f"{error.reason} at byte {error.position}; save the file as UTF-8 text"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from ensemble_runtime.scalars import fits
+from ensemble_runtime.scalars import as_padding, fits
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.problems import Location, Problem, choices
@@ -104,9 +104,7 @@ def _tensor(at: Location, tensor: Tensor, role: str) -> Iterator[Problem]:
     if tensor.default is not None and (shape or role == "outputs"):
         yield Problem((*at, "default"), "only a scalar input, with `shape: []`, may have a default")
     if tensor.datatype:
-        pad = (
-            bool(tensor.pad_value) if (tensor.datatype, tensor.pad_value) in _MASK_PADS else tensor.pad_value
-        )
+        pad = None if tensor.pad_value is None else as_padding(tensor.datatype, tensor.pad_value)
         for field, value in (("default", tensor.default), ("padValue", pad)):
             if value is not None and not fits(tensor.datatype, value):
                 yield Problem((*at, field), f"{value!r} is not a value of {tensor.datatype}")
