@@ -41,6 +41,16 @@ test: tools ## Run every test that needs no cluster
 test-cluster: tools ## Build the images and test on a real one-node cluster (needs root)
 	hack/test-cluster $(ARGS)
 
+bench: setup ## Measure the tabular ensemble beside Triton (needs wrk and iproute2)
+	benchmarks/compare tabular-split-triton
+
+bench-all: setup ## Measure every row of docs/performance.md beside its peer
+	benchmarks/compare all
+
+generate: setup ## Write the CRD and the field reference from the spec
+	$(BIN)/python -m ensemble_operator.crd
+	$(BIN)/python hack/reference.py > docs/reference.md
+
 constraints: ## Pin the versions that are installed in .venv
 	(echo '# The versions that development, CI and the images use. Regenerate with `make constraints`.'; \
 	 $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//') > constraints.txt

@@ -39,7 +39,7 @@ class Tensor(Section):
 
 
 class Batching(Section):
-    """How requests share forward passes."""
+    """The limits of a model's queue and of its passes. All of them count rows."""
 
     max_batch_size: Count = 32
     """The most rows in one pass. A larger request is sliced and put together again."""

@@ -16,7 +16,7 @@ SERVICE_NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"  # that of a Kubernetes S
 
 
 class Auth(Section):
-    """Demand a bearer key on every pod."""
+    """Where the bearer keys are. Probes and metrics need none."""
 
     secret_name: Annotated[str, Field(min_length=1, max_length=253)]
     """A Secret in this namespace. Each line of each of its values is a valid key."""
