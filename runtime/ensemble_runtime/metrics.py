@@ -20,24 +20,26 @@ BYTES_IN_FLIGHT = Gauge("ensemble_in_flight_bytes", "Bytes charged to the reques
 # In the graph.
 STEP_SECONDS = _duration("step", "Time that a step took, its queueing included.", "step")
 ABSENT = Counter("ensemble_absent_members_total", "Results combined without a member.", ["step", "member"])
-COMPARED = Counter("ensemble_compared_rows_total", "Sampled rows of a member.", ["step", "member"])
+COMPARED = Counter("ensemble_compared_rows_total", "Sampled rows that a member answered.", ["step", "member"])
 DISAGREED = Counter(
     "ensemble_disagreeing_rows_total",
     "Sampled rows on which a member's top class was not the ensemble's.",
     ["step", "member"],
 )
-REPLICAS = Gauge("ensemble_replicas", "Replicas that this router is linked to.", ["model"])
+REPLICAS = Gauge("ensemble_replicas", "Replicas that this router can call.", ["model"])
 
 # At each queue. The door's is labelled `router`.
 QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
 QUEUED_ROWS = Gauge("ensemble_queued_rows", "Rows waiting for a pass.", ["model"])
 ELEMENTS = Counter("ensemble_batched_positions_total", "Positions along padded sizes, in all.", ["model"])
-PADDING = Counter("ensemble_padding_positions_total", "Those of them that were padding.", ["model"])
+PADDING = Counter(
+    "ensemble_padding_positions_total", "Positions that this queue added as padding.", ["model"]
+)
 
 # Where a model runs.
 BATCH_ROWS = Histogram("ensemble_batch_rows", "Rows in each forward pass.", ["model"], buckets=_ROWS)
 PASS_SECONDS = _duration("pass", "Time of each forward pass.", "model")
 BUSY_SECONDS = Counter(
-    "ensemble_busy_seconds_total", "Time in passes over the instances: its rate is utilisation.", ["model"]
+    "ensemble_busy_seconds_total", "Time in passes, per instance; its rate is utilisation.", ["model"]
 )
-GPU_MEMORY = Gauge("ensemble_gpu_memory_bytes", "GPU memory that this process holds.", ["device"])
+GPU_MEMORY = Gauge("ensemble_gpu_memory_bytes", "GPU memory that torch holds in this process.", ["device"])

@@ -1,20 +1,26 @@
 """OpenTelemetry spans. With tracing off no span is ever made: callers test `call.span is not None`."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ensemble_runtime.errors import LoadError
+log = logging.getLogger(__name__)
 
 _provider: Any = None
 _tracer: Any = None
 
 
 def configure(service: str, pod: str) -> None:
-    """Switch tracing on if the standard variables name a collector."""
+    """Switch tracing on if the standard variables name a collector. Serving never fails for its sake."""
     global _provider, _tracer
     if not (os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
+        return
+    if os.getenv("OTEL_SDK_DISABLED", "").lower() == "true" or os.getenv("OTEL_TRACES_EXPORTER") == "none":
+        return
+    if os.getenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", os.getenv("OTEL_EXPORTER_OTLP_PROTOCOL")) == "grpc":
+        log.warning("tracing is off: spans are sent as http/protobuf, usually to port 4318, and not by gRPC")
         return
     try:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -22,7 +28,8 @@ def configure(service: str, pod: str) -> None:
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        raise LoadError("tracing needs the otel extra: pip install 'ensemble-serving[otel]'") from None
+        log.warning("tracing is off: it needs the `otel` extra of ensemble-serving")
+        return
     ours = Resource.create({"service.name": f"{service}-{pod}"})
     _provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
     _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
@@ -53,6 +60,10 @@ def headers_of(span: Any) -> dict[str, str]:
     return headers
 
 
+def log_fields(span: Any) -> dict[str, str]:
+    return {} if span is None else {"trace_id": f"{span.get_span_context().trace_id:032x}"}
+
+
 def child(name: str, parent: Any, others: Iterable[Any] = ()) -> Any:
     """A span under `parent`. A shared batch has one parent, and links both ways with the `others`."""
     from opentelemetry import trace
@@ -75,7 +86,9 @@ def end(span: Any, outcome: str) -> None:
 
 def end_with(span: Any, answer: asyncio.Future[Any]) -> None:
     def finish(_: object) -> None:
-        error = None if answer.cancelled() else answer.exception()
-        end(span, "cancelled" if answer.cancelled() else getattr(error, "kind", "ok"))
+        if answer.cancelled():
+            end(span, "cancelled")
+        else:
+            end(span, getattr(error, "kind", "internal") if (error := answer.exception()) else "ok")
 
     answer.add_done_callback(finish)

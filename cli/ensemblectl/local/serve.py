@@ -19,7 +19,7 @@ from ensemblectl.local.split import Member, supervise
 
 def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, split: bool) -> None:
     manifest = read_manifest(file)
-    service = _chosen(manifest, name)
+    service = chosen(manifest, name)
     with contextlib.ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="ensemblectl-")))
         common = {
@@ -45,7 +45,7 @@ def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, sp
     leave(status)
 
 
-def _chosen(manifest: Manifest, name: str | None) -> EnsembleService:
+def chosen(manifest: Manifest, name: str | None) -> EnsembleService:
     found = [service for service in manifest.services if name in (None, service.metadata.name)]
     if len(found) != 1:
         names = listed(service.metadata.name for service in manifest.services)

@@ -135,10 +135,10 @@ class Run:
 
     def _finish(self, name: str, matched: Array | None, started: float, answer: Answer) -> None:
         error = None if answer.cancelled() else answer.exception()
+        self._route.timers[name].observe(time.perf_counter() - started)  # also if it was cut short
         if name not in self._running:
             return
         self._stop(name)
-        self._route.timers[name].observe(time.perf_counter() - started)
         if error is not None:
             self._settle(name, as_serving_error(error).within(f"step {name!r}"))
         else:

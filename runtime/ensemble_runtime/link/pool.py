@@ -92,6 +92,7 @@ class Pool:
             if replica is None:
                 if isinstance(message, frames.Hello):
                     replica = self._admit(channel, message)
+                    replica.address = where
                     log.info("linked to %s at %s", self._link.models[0], where)
             elif isinstance(message, frames.Result | frames.Failure):
                 replica.receive(message)

@@ -17,6 +17,7 @@ class Replica:
         self._channel, self.offers = channel, offers
         self._ids = itertools.count()
         self._pending: dict[int, tuple[Answer, Call, str]] = {}
+        self.address = ""  # `host:port`, where its metrics are too
         self.rows = 0  # in flight
         self.closed = False
         self.suspects_turn = asyncio.Lock()

@@ -142,7 +142,7 @@ class Endpoint:
         if outcome not in ("ok", "cancelled", "invalid") and now >= self._next_log:
             self._next_log = now + _SECONDS_BETWEEN_LOGS
             fields = {"model": self.name, "outcome": outcome, "request_id": (request.id or "")[:128]}
-            log.warning("a request failed", extra={"fields": fields})
+            log.warning("a request failed", extra={"fields": fields | tracing.log_fields(span)})
 
 
 def _whole(parameters: Parameters, name: str) -> int:

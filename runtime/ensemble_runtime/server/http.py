@@ -12,15 +12,15 @@ from typing import TypeAlias
 
 import orjson
 from aiohttp import web
-from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import LoadError, NotFoundError, ServingError, UnavailableError, as_serving_error
 from ensemble_runtime.link import frames
-from ensemble_runtime.server import describe, http_infer
+from ensemble_runtime.server import describe, http_infer, scrape
 from ensemble_runtime.server.access import Access
 from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.server.page.routes import Page
 from ensemble_runtime.server.pod import Pod
 
 Reply: TypeAlias = Awaitable[web.StreamResponse]
@@ -68,6 +68,10 @@ class _Routes:
             "/v2": self._server_metadata,
             frames.PATH: self._link,
         }
+        if pod.config.spec:
+            page = Page(pod, pod.config.spec)
+            self._open |= page.open
+            self._guarded |= page.guarded
         self._describe: dict[str, Callable[[Endpoint], object]] = {"": describe.model_metadata}
         self._compute: dict[str, Callable[[Pod, Endpoint, web.BaseRequest], Reply]] = {
             "/infer": http_infer.infer,
@@ -130,7 +134,8 @@ class _Routes:
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(REGISTRY), headers={"Content-Type": content_type})
+        body = encode(await scrape.everything(self._pod))
+        return web.Response(body=body, headers={"Content-Type": content_type})
 
     async def _server_metadata(self, _: web.BaseRequest) -> web.StreamResponse:
         return json_response(describe.server_metadata())

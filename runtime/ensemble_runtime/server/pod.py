@@ -86,6 +86,8 @@ class Pod:
             self._models[model.name] = Batcher(
                 model.name, runners[model.name], _policy(model.batching, bool(config.spec))
             )
+            if config.spec:
+                metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
             offers = {
                 n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
