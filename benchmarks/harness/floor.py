@@ -33,7 +33,10 @@ class Floor:
     def _rate(self, rows: int, seconds: float) -> float:
         cores = len(os.sched_getaffinity(0))
         with multiprocessing.get_context("fork").Pool(cores) as pool:
-            return sum(pool.starmap(_loop, [(self._sort, rows, seconds)] * cores))
+            rates = pool.starmap(_loop, [(self._sort, rows, seconds)] * cores)
+            pool.close()
+            pool.join()
+        return sum(rates)
 
 
 def _loop(sort: bool, rows: int, seconds: float) -> float:

@@ -18,7 +18,7 @@ REQUIREMENTS = {
     "bentoml": ["bentoml==1.4.40", "uvloop", "httptools"],
     "ray": ["ray[serve]==2.60.0", "httptools"],
     "mosec": ["mosec==0.9.8"],
-    "py-spy": ["py-spy"],
+    "py-spy": ["--ignore-installed", "py-spy"],  # its program must be here, even if the project has it
 }
 
 

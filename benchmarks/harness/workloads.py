@@ -217,7 +217,7 @@ class Text(Workload):
             bands: dict[int, list[int]] = {}
             for i, (ids, _) in enumerate(requests):
                 bands.setdefault((ids.shape[1] - 1) // self.bucket if self.bucket else 0, []).append(i)
-            answers = {}
+            answers: dict[int, Array] = {}
             for band in bands.values():
                 padded = np.zeros((2, len(band), max(requests[i][0].shape[1] for i in band)), np.int64)
                 for row, i in enumerate(band):

@@ -33,8 +33,7 @@ def manifest(config: Config, artifacts: list[Path]) -> Config:
     spec: Config = {"models": models, "router": config.get("router", {})}
 
     if config["workload"] == "tiles":
-        for name, options in ("tile", {"size": 112}), ("stitch", {}):
-            options = {**options, "layout": "NHWC"}
+        for name, options in ("tile", {"size": 112, "layout": "NHWC"}), ("stitch", {"layout": "NHWC"}):
             models.append(
                 {"name": name, "uri": f"builtin://{name}", "colocateWith": "router", "options": options}
             )

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +29,7 @@ class Listing:
     """What is at an address now."""
 
     version: str | None  # changes whenever the content does; None where the server cannot tell
-    files: dict[str, Callable[[Path], None]]  # by relative path, a function that saves the file
+    files: Mapping[str, Callable[[Path], None]]  # by relative path, a function that saves the file
     entry: str = ""  # the file that is the artifact; empty for the whole folder
 
 
