@@ -20,6 +20,8 @@ Batched: TypeAlias = Callable[[Sequence[Request]], list[Array]]
 Shapes: TypeAlias = dict[str, tuple[str, tuple[int, ...]]]  # by name, the dtype and the shape of a row
 
 torch.set_num_threads(1)
+# On a CPU the fused encoder layer is slower with a mask than the operators that an export runs.
+torch.backends.mha.set_fastpath_enabled(False)
 
 
 class Workload(ABC):
