@@ -1,76 +1,99 @@
 """`when` and `fallback`: run a step on some rows only, and put the rows together again. All pure."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ensemble_runtime.errors import InvalidError, LoadError, ModelError
+from ensemble_runtime.errors import InvalidError, LoadError, ModelError, ServingError
+from ensemble_runtime.graph.axes import named_axis, row_axis
 from ensemble_runtime.graph.nodes import Condition, Joint, Partial, Wire
-from ensemble_runtime.signature import Signature, TensorType
+from ensemble_runtime.signature import ANY, TensorType
 from ensemble_runtime.spec.step import When
-from ensemble_runtime.tensors import Array, Tensors, scalar
-
-
-def row_axis(tensor: TensorType) -> int | None:
-    """Where the rows are: on `batch`, or else on the first axis."""
-    return tensor.batch_axis or (0 if tensor.shape else None)
+from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar
 
 
 def implied_type(name: str, when: When) -> TensorType:
     """The type of a request tensor that only this condition reads."""
     if when.equals is None:
-        return TensorType(name, "FP32", (-1,))
-    return TensorType(
-        name, {bool: "BOOL", int: "INT64", float: "FP32", str: "BYTES"}[type(when.equals)], (-1,)
-    )
+        return TensorType(name, "FP32", (ANY,))
+    datatype = {bool: "BOOL", int: "INT64", float: "FP32", str: "BYTES"}[type(when.equals)]
+    return TensorType(name, datatype, (ANY,))
 
 
-def condition_of(when: When, wire: Wire, tensor: TensorType) -> Condition:
+def condition_of(when: When, wire: Wire, tensor: TensorType, inputs: Sequence[TensorType]) -> Condition:
+    """`inputs` are those of the step's model, of which it will get the matching rows."""
+
     def within_rows(array: Array) -> tuple[int, ...]:
         return tuple(range(1, array.ndim))
 
+    axis = row_axis(tensor)
+    # A fixed first size counts rows too, unless it is 1, or these are the scores of a whole request.
+    if axis is None and tensor.shape[:1] not in ((), (1,)) and (when.max_below is None or tensor.shape[1:]):
+        axis = 0
+    cut = {} if axis is None else _row_axes(inputs)
     if when.equals is None:
         if tensor.datatype in ("BYTES", "BOOL"):
             raise LoadError(f"`maxBelow` needs numbers, but {when.tensor!r} is {tensor}")
         bound = when.max_below
         # Not `max < bound`: a row of NaN is no confident answer, so it must match.
-        return Condition(wire, row_axis(tensor), lambda rows: ~np.any(rows >= bound, within_rows(rows)))
+        return Condition(wire, axis, lambda rows: ~np.any(rows >= bound, within_rows(rows)), cut)
     try:
         value = scalar(tensor.name, tensor.datatype, when.equals)
     except InvalidError:
         raise LoadError(f"{when.tensor!r} is {tensor}, so it can never equal {when.equals!r}") from None
-    return Condition(wire, row_axis(tensor), lambda rows: np.all(rows == value, within_rows(rows)))
+    return Condition(wire, axis, lambda rows: np.all(rows == value, within_rows(rows)), cut)
 
 
-def select(when: Condition, tested: Array, signature: Signature, inputs: Tensors) -> tuple[Array, Tensors]:
-    """Which rows match, and the model's inputs for those rows."""
-    signature.check_inputs(inputs)
-    axes = {t.name: t.batch_axis if signature.batched else row_axis(t) for t in signature.inputs}
-    counts = {inputs[name].shape[axis] for name, axis in axes.items() if axis is not None}
+def _row_axes(inputs: Sequence[TensorType]) -> dict[str, int]:
+    """The inputs that hold rows, and where. The others belong to every row."""
+    batched = [tensor for tensor in inputs if tensor.batch_axis is not None]
+    holders = batched or [tensor for tensor in inputs if named_axis(tensor) is not None] or inputs
+    axes = {tensor: axis for tensor in holders if (axis := row_axis(tensor)) is not None}
+    if len({tensor.shape[axis] for tensor, axis in axes.items()}) > 1:
+        described = "; ".join(f"{tensor.name!r} is {tensor}" for tensor in axes)
+        raise LoadError(f"`when` cannot tell which inputs hold the rows ({described}); name that size `rows`")
+    return {tensor.name: axis for tensor, axis in axes.items()}
+
+
+def matching(when: Condition, tested: Array) -> Array:
+    """A boolean for each row, or one with no dimensions that decides for the whole request."""
     if when.axis is None:
-        matched = np.repeat(when.test(tested[None]), max(counts, default=1))
-        return matched, inputs
-    matched = when.test(np.moveaxis(tested, when.axis, 0))
-    if counts != {len(matched)}:
-        raise InvalidError(f"`when` tests {len(matched)} rows, but the step's inputs have {sorted(counts)}")
-    if matched.all():
-        return matched, inputs
-    return matched, {
-        n: inputs[n] if axis is None else inputs[n].compress(matched, axis) for n, axis in axes.items()
-    }
+        return when.test(tested[None]).reshape(())
+    return when.test(np.moveaxis(tested, when.axis, 0))
 
 
-def fall_back(joint: Joint, members: dict[int, Tensors | Partial]) -> Array:
-    """Row by row, the first member that answered."""
-    axis = row_axis(joint.type)
+def select(matched: Array, array: Array, axis: int | None, what: str) -> Array:
+    """The matching rows. What has no axis of rows counts as one."""
+    count = 1 if axis is None else array.shape[axis]
+    if matched.ndim and len(matched) != count:
+        raise InvalidError(f"`when` tests {len(matched)} rows, but {what} has {count}")
+    return array if axis is None or matched.all() else array.compress(matched, axis)
+
+
+def select_inputs(when: Condition, matched: Array, inputs: Tensors) -> Tensors:
+    if not when.cut and matched.size > 1:
+        raise InvalidError(f"`when` tests {len(matched)} rows, but the model takes one whole request")
+    cut = {name: select(matched, inputs[name], axis, f"input {name!r}") for name, axis in when.cut.items()}
+    return inputs | cut
+
+
+def fall_back(joint: Joint, members: dict[int, Tensors | Partial], failure: ServingError | None) -> Array:
+    """Row by row, the first member that answered. `failure` is that of a member that might have."""
+    axis = joint.axis
     result: Array | None = None
-    left = np.ones(0, bool)
+    left = np.ones(1, bool)
     for index, member in members.items():
         matched, tensors = member if isinstance(member, Partial) else (None, member)
-        if matched is not None and len(matched) and not matched.any():
-            left = left if len(left) else ~matched
+        array = tensors.get(joint.tensors[index] or "")
+        if array is None:
+            if result is None and matched is not None and not matched.size:
+                left = matched
             continue
-        array = joint.align(index, tensors[joint.tensors[index] or ""])
-        if axis is None or (result is None and (matched is None or matched.all())):
+        array = joint.align(index, array)
+        if result is None and matched is None:
             return array
+        if axis is None:
+            raise ModelError(f"member {index + 1} ran on some rows only, but gave a scalar")
         rows = np.moveaxis(array, axis, 0)
         matched = np.ones(len(rows), bool) if matched is None else matched
         if result is None:
@@ -83,4 +106,7 @@ def fall_back(joint: Joint, members: dict[int, Tensors | Partial]) -> Array:
         left &= ~matched
         if not left.any():
             return np.moveaxis(result, 0, axis)
-    raise InvalidError(f"row {int(left.argmax()) if len(left) else 0} matches no member's `when`")
+    if not left.size and axis is not None:
+        shape = [0 if at == axis else max(size, 0) for at, size in enumerate(joint.type.wire_shape)]
+        return np.empty(shape, DTYPES[joint.type.datatype])
+    raise failure or InvalidError(f"row {int(left.argmax())} matches no member's `when`")

@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 from ensemble_runtime.errors import LoadError, ModelError, UnavailableError, listed
+from ensemble_runtime.graph.axes import has_columns, named_axis
 from ensemble_runtime.graph.nodes import Joint
-from ensemble_runtime.signature import ANY, BATCH, Dim, TensorType
+from ensemble_runtime.signature import ANY, Dim, TensorType
 from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array
 
 Arrays = dict[int, Array]
@@ -21,24 +22,29 @@ def joint_of(
     first = next(iter(types.values()))
     described = "; ".join(f"{names[index]!r} gives {tensor}" for index, tensor in types.items())
     shape = common_shape([t.shape[:-1] if method == "concat" else t.shape for t in types.values()])
-    if shape is None:
+    axes = {named_axis(tensor) for tensor in types.values()} - {None}
+    if shape is None or len(axes) > 1:
         raise LoadError(f"the members must match in shape, but {described}")
     datatype = _datatype(method, {tensor.datatype for tensor in types.values()})
     if datatype is None:
         raise LoadError(f"`{method}` cannot join these datatypes: {described}")
     on_last_axis = method == "concat" or (method == "vote" and datatype in FLOATS)
-    if on_last_axis and any(t.shape[-1:] in ((), (BATCH,)) for t in types.values()):
+    if on_last_axis and not all(map(has_columns, types.values())):
         raise LoadError(f"`{method}` works along a last axis that is not `batch`, but {described}")
+    if method == "vote" and on_last_axis and shape[-1] == 1:
+        raise LoadError(f"`vote` needs labels, or scores for two classes or more, but {described}")
 
+    aligners: dict[int, Callable[[Array], Array]] = {}
     if method == "concat":
         widths = [tensor.wire_shape[-1] for tensor in types.values()]
         shape = (*shape, ANY if ANY in widths else sum(widths))
         lists = [tensor.labels or () for tensor in types.values()]
-        labels, aligners = sum(lists, ()) if all(lists) else None, {}
+        labels = sum(lists, ()) if all(lists) else None
     else:
         labels, aligners = _align(names, types)
     name = name or (first.name if len({tensor.name for tensor in types.values()}) == 1 else "output")
     result = replace(first, name=name, datatype=datatype, shape=shape, labels=labels, default=None)
+    axis = axes.pop() if axes else 0 if shape else None
     dtype, ignored = DTYPES[datatype], 1 if method == "concat" else 0
     compute = _vote_shares if method == "vote" and on_last_axis else _METHODS[method]
 
@@ -47,13 +53,24 @@ def joint_of(
 
     def join(arrays: Arrays) -> Array:
         if len({a.shape[: a.ndim - ignored] for a in arrays.values()}) > 1:
-            shapes = "; ".join(f"{names[index]!r} gave {list(a.shape)}" for index, a in arrays.items())
-            raise ModelError(f"the members must match in shape, but {shapes}")
+            arrays = _alike_if_empty(arrays, names, axis, ignored)
         if aligners:
             arrays = {index: align(index, array) for index, array in arrays.items()}
         return np.asarray(compute(arrays, weights), dtype)
 
-    return Joint(result, [types[i].name if i in types else None for i in range(len(names))], join, align)
+    tensors = [types[index].name if index in types else None for index in range(len(names))]
+    return Joint(result, axis, tensors, join, align)
+
+
+def _alike_if_empty(arrays: Arrays, names: Sequence[str], axis: int | None, ignored: int) -> Arrays:
+    """With no rows, a model that was not called gives 0 for a size that it would have chosen."""
+    if axis is None or any(array.shape[axis] for array in arrays.values()):
+        shapes = "; ".join(f"{names[index]!r} gave {list(array.shape)}" for index, array in arrays.items())
+        raise ModelError(f"the members must match in shape, but {shapes}")
+    common = np.max([array.shape for array in arrays.values()], 0)
+    return {
+        i: a.reshape(*common[: a.ndim - ignored], *a.shape[a.ndim - ignored :]) for i, a in arrays.items()
+    }
 
 
 def common_shape(shapes: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...] | None:
@@ -98,6 +115,16 @@ def _align(
         if len(set(own)) < max(len(own), len(labels)):
             raise LoadError(
                 f"{pair} list their labels differently, and repeat one, so they cannot be aligned"
+            )
+        if types[index].datatype == "BYTES" and types[index].shape[-1:] != (len(own),):
+            continue  # it gives the names themselves
+        if unlabelled := [names[other] for other in types if other not in labelled]:
+            raise LoadError(
+                f"{pair} list their labels differently, so give {listed(unlabelled)} `labels` too"
+            )
+        if types[index].datatype in FLOATS and not has_columns(types[index]):
+            raise LoadError(
+                f"{pair} list their labels differently, but {types[index]} has no axis of classes"
             )
         if types[index].datatype in FLOATS or types[index].shape[-1:] == (len(own),):
             place = {label: at for at, label in enumerate(own)}
@@ -148,7 +175,9 @@ def _vote_shares(arrays: Arrays, weights: list[float]) -> Array:
     votes, classes = np.zeros(first.shape), np.arange(first.shape[-1])
     if first.size:
         for index, share in _shares(arrays, weights).items():
-            votes += share * (_wide(arrays[index]).argmax(-1)[..., None] == classes)
+            scores = _wide(arrays[index])
+            votes += share * (scores.argmax(-1)[..., None] == classes)
+            votes[np.isnan(scores).any(-1)] = np.nan  # argmax would count it as a vote
     return votes
 
 

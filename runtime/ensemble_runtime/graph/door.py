@@ -14,6 +14,8 @@ from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.service import ROUTER
 
+_GROWTH = 8  # how many times more replicas there may be later
+
 
 def with_door(graph: Graph) -> Servable:
     plan = graph.plan
@@ -21,6 +23,9 @@ def with_door(graph: Graph) -> Servable:
         return graph
     models = [node.model for node in plan.nodes if isinstance(node, ModelNode)]
     limit = min(model.policy.max_queued_rows for model in models if isinstance(model, Batcher))
+    # The door's own batches must never fill a model's queue, or a lone request would be refused.
+    if limit < _GROWTH * graph.passes * graph.max_rows:
+        return graph
     return Batcher(ROUTER, graph, Policy(max_queued_rows=limit))
 
 
@@ -39,7 +44,7 @@ def _keeps_rows(node: Node, types: Mapping[str, Mapping[str, TensorType]]) -> bo
         return all(
             joint.type.batch_axis is not None and types[step][name].batch_axis == joint.type.batch_axis
             for joint in node.joints
-            for step, name in zip(node.reads, joint.tensors, strict=True)
+            for step, name in zip(node.members, joint.tensors, strict=True)
             if name is not None
         )
     if not isinstance(node, ModelNode) or not node.model.signature.batched:
@@ -51,7 +56,7 @@ def _keeps_rows(node: Node, types: Mapping[str, Mapping[str, TensorType]]) -> bo
 def _gains(node: Node) -> bool:
     """Whether a shared trip through this step is as good for each request as a trip of its own."""
     if isinstance(node, CombineNode):
-        return node.quorum == len(node.reads)
+        return node.quorum == len(node.members) and not node.when and not node.timeout
     if not isinstance(node, ModelNode) or node.when or node.timeout or not isinstance(node.model, Batcher):
         return False
     # A model that pads or waits makes better batches when it sees the whole queue.

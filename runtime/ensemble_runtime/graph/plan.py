@@ -1,21 +1,23 @@
 """Check the steps against the models' signatures, and work out the signature of the whole graph."""
 
-from collections.abc import Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ensemble_runtime.errors import InvalidError, LoadError, listed
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.combine import common_shape, joint_of
-from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, ModelNode, Node, Wire
+from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, Condition, ModelNode, Node, Wire
 from ensemble_runtime.graph.request import request_types
 from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.problems import choices
 from ensemble_runtime.spec.service import REQUEST
-from ensemble_runtime.spec.step import Combine, Step
-from ensemble_runtime.spec.wiring import in_order, source_of, unread, weights_of
+from ensemble_runtime.spec.step import Combine, Step, When
+from ensemble_runtime.spec.wiring import in_order, references_of, source_of, unread, weights_of
 from ensemble_runtime.tensors import scalar
 
 
@@ -24,48 +26,73 @@ class Plan(NamedTuple):
     outputs: dict[str, Wire]
     signature: Signature
     types: dict[str, dict[str, TensorType]]  # of every step's outputs, and of the request
+    whole: bool  # no model is absent
+
+
+class _NotYet(Exception):
+    """This cannot be planned until a model that is absent has shown its signature."""
 
 
 def plan_graph(steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Servable]) -> Plan | None:
     """`models` is by step. None means that the graph cannot answer without one that is not there yet."""
-    planner = _Planner(request_types(steps, models))
-    ordered, timeouts = in_order(steps), _timeouts(steps)
+    whole = all(step.combine or step.name in models for step in steps)
+    planner = _Planner(request_types(steps, models), whole)
     nodes: list[Node] = []
-    for step in ordered:
+    for step in in_order(_hand_down(steps, outputs)):
         try:
-            if step.combine:
-                nodes.append(planner.combine(step.name, step.combine))
-            else:
-                nodes.append(planner.model(step, models.get(step.name), timeouts.get(step.name)))
+            nodes.append(planner.combine(step, step.combine) if step.combine else planner.model(step, models))
+        except _NotYet:
+            nodes.append(AbsentNode(step.name))
         except (LoadError, InvalidError) as error:
             raise LoadError(f"step {step.name!r}: {error}") from None
     types = planner.types
-    ends = [source_of(reference).step for reference in outputs.values()] or unread(steps)
-    if not all(end in types for end in ends):
+    try:
+        wires = {name: planner.wire(reference, f"outputs.{name}") for name, reference in outputs.items()}
+        if not wires:
+            end = unread(steps)[0]
+            wires = {name: Wire(end, name) for name in planner.outputs_of(end)}
+    except _NotYet:
         return None
-    wires = {name: planner.wire(reference, f"outputs.{name}") for name, reference in outputs.items()}
-    wires = wires or {name: Wire(ends[0], name) for name in types[ends[0]]}
     given = [replace(types[step][tensor], name=name, default=None) for name, (step, tensor) in wires.items()]
-    return Plan(nodes, wires, Signature(tuple(types[REQUEST].values()), tuple(given)), types)
+    return Plan(nodes, wires, Signature(tuple(types[REQUEST].values()), tuple(given)), types, whole)
 
 
-def _timeouts(steps: list[Step]) -> dict[str, float]:
-    """Each step's timeout. That of a combine step is handed down to its members."""
-    timeouts = {step.name: seconds(step.timeout) for step in steps if step.timeout}
-    for step in reversed(in_order(steps)):
-        if step.combine and step.name in timeouts:
-            for member, _ in map(source_of, step.combine.of):
-                timeouts[member] = min(timeouts[step.name], timeouts.get(member, timeouts[step.name]))
-    return timeouts
+def _hand_down(steps: list[Step], outputs: Mapping[str, str]) -> list[Step]:
+    """A combine step's `when` also holds for the members that nothing else reads: that is the saving."""
+    references = [*outputs.values(), *(ref for step in steps for ref in references_of(step).values())]
+    uses = Counter(source_of(reference).step for reference in references)
+    handed: dict[str, When] = {}
+    for step in steps:
+        if step.combine and step.when:
+            own = Counter(source_of(reference).step for reference in step.combine.of)
+            handed |= {member: step.when for member in own if own[member] == uses[member]}
+    return [
+        step.model_copy(update={"when": handed[step.name]})
+        if step.name in handed and not step.combine
+        else step
+        for step in steps
+    ]
+
+
+def _timeout(step: Step) -> float | None:
+    return seconds(step.timeout) if step.timeout else None
 
 
 class _Planner:
-    def __init__(self, request: dict[str, TensorType]) -> None:
+    def __init__(self, request: dict[str, TensorType], whole: bool) -> None:
         self.types = {REQUEST: request}  # an absent step has no entry
+        self._growing = set() if whole else {REQUEST}  # those that an absent model may add tensors to
+
+    def outputs_of(self, step: str) -> dict[str, TensorType]:
+        if step not in self.types:
+            raise _NotYet
+        return self.types[step]
 
     def wire(self, reference: str, field: str) -> Wire:
         step, tensor = source_of(reference)
-        names = list(self.types[step])
+        names = list(self.outputs_of(step))
+        if tensor not in names and step in self._growing:
+            raise _NotYet
         if tensor is None and len(names) != 1:
             raise LoadError(f"{field}: {step!r} has the outputs {listed(names)}; name one of them")
         if tensor is not None and tensor not in names:
@@ -74,11 +101,16 @@ class _Planner:
             raise LoadError(f"{field}: {step!r} has no output {tensor!r}; {choices(tensor, names)}")
         return Wire(step, names[0] if tensor is None else tensor)
 
-    def model(self, step: Step, model: Servable | None, timeout: float | None) -> Node:
-        references = [*(step.inputs or {}).values(), *([step.when.tensor] if step.when else [])]
-        reads = tuple(dict.fromkeys([REQUEST, *(source_of(reference).step for reference in references)]))
-        if model is None or not all(read in self.types for read in reads):
-            return AbsentNode(step.name)
+    def _condition(self, when: When | None, inputs: Sequence[TensorType]) -> Condition | None:
+        if when is None:
+            return None
+        wire = self.wire(when.tensor, "when.tensor")
+        return cascade.condition_of(when, wire, self.types[wire.step][wire.tensor], inputs)
+
+    def model(self, step: Step, models: Mapping[str, Servable]) -> Node:
+        model = models.get(step.name)
+        if model is None:
+            raise _NotYet
         wanted = {tensor.name: tensor for tensor in model.signature.inputs}
         mapping = step.inputs if step.inputs is not None else {name: f"{REQUEST}.{name}" for name in wanted}
         for name in mapping.keys() - wanted.keys():
@@ -90,27 +122,27 @@ class _Planner:
             given, taken = self.types[wire.step][wire.tensor], wanted[name]
             if given.datatype != taken.datatype or common_shape([given.shape, taken.shape]) is None:
                 raise LoadError(f"input {name!r} takes {taken}, but {'.'.join(wire)} is {given}")
-        when = None
-        if step.when:
-            wire = self.wire(step.when.tensor, "when.tensor")
-            when = cascade.condition_of(step.when, wire, self.types[wire.step][wire.tensor])
+        when = self._condition(step.when, model.signature.inputs)
+        wires = [*inputs.values(), *([when.wire] if when else [])]
+        reads = tuple(dict.fromkeys(wire.step for wire in wires)) or (REQUEST,)
         defaults = {n: scalar(n, t.datatype, t.default) for n, t in wanted.items() if t.default is not None}
         self.types[step.name] = {tensor.name: tensor for tensor in model.signature.outputs}
-        return ModelNode(step.name, reads, model, inputs, defaults, when, timeout)
+        return ModelNode(step.name, reads, model, inputs, defaults, when, _timeout(step))
 
-    def combine(self, name: str, combine: Combine) -> Node:
+    def combine(self, step: Step, combine: Combine) -> Node:
         sources = [source_of(reference) for reference in combine.of]
-        present = [index for index, source in enumerate(sources) if source.step in self.types]
-        quorum = combine.min_members or len(sources)
-        if len(present) < quorum:
-            return AbsentNode(name)
         self._type_request_members(combine)
         members: dict[int, dict[str, TensorType]] = {}
-        for index in present:
-            step, tensor = sources[index]
-            if tensor is not None:
-                self.wire(combine.of[index], f"combine.of[{index}]")
-            members[index] = self.types[step] if tensor is None else {tensor: self.types[step][tensor]}
+        for index, (member, name) in enumerate(sources):
+            with contextlib.suppress(_NotYet):
+                if name is None and (combine.method == "all" or member not in self._growing):
+                    members[index] = self.outputs_of(member)
+                else:
+                    name = self.wire(combine.of[index], f"combine.of[{index}]").tensor
+                    members[index] = {name: self.types[member][name]}
+        quorum = combine.min_members or len(sources)
+        if len(members) < quorum:
+            raise _NotYet
         weights = [weight or 0.0 for weight in weights_of(combine)]
         if combine.method == "all":
             joints = [
@@ -118,18 +150,26 @@ class _Planner:
                 for index, tensors in members.items()
                 for tensor in tensors.values()
             ]
+            if len(members) < len(sources) or any(source.step in self._growing for source in sources):
+                self._growing.add(step.name)
         else:
             joints = [
                 joint_of(combine.method, combine.of, group, weights) for group in _groups(combine, members)
             ]
-        self.types[name] = {joint.type.name: joint.type for joint in joints}
-        return CombineNode(name, tuple(source.step for source in sources), combine.method, joints, quorum)
+            # The first member decides the order of the labels, which must not change when it arrives.
+            if 0 not in members and any(joint.type.labels for joint in joints):
+                raise _NotYet
+        when = self._condition(step.when, ())
+        self.types[step.name] = {joint.type.name: joint.type for joint in joints}
+        names = tuple(source.step for source in sources)
+        return CombineNode(step.name, names, combine.method, joints, quorum, when, _timeout(step))
 
     def _type_request_members(self, combine: Combine) -> None:
         """A request tensor that no model reads must be like the member that it is joined with."""
         others = [ref for ref in combine.of if source_of(ref).step in self.types.keys() - {REQUEST}]
+        alike = combine.method != "all"
         for step, tensor in map(source_of, combine.of):
-            if step == REQUEST and tensor and tensor not in self.types[REQUEST] and others:
+            if step == REQUEST and tensor and tensor not in self.types[REQUEST] and others and alike:
                 wire = self.wire(others[0], "combine.of")
                 like = self.types[wire.step][wire.tensor]
                 shape = (*like.wire_shape[:-1], ANY) if combine.method == "concat" else tuple(like.wire_shape)

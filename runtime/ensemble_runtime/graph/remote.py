@@ -20,6 +20,7 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.spec.step import Remote
@@ -38,6 +39,16 @@ class _Tensor(msgspec.Struct):
     name: str
     datatype: str
     shape: tuple[int, ...]
+    # What another EnsembleService adds to the protocol.
+    default: Scalar | None = None
+    labels: tuple[str, ...] | None = None
+
+    def type(self) -> TensorType:
+        return TensorType(self.name, self.datatype, self.shape, default=self.default, labels=self.labels)
+
+
+class _Server(msgspec.Struct):
+    extensions: list[str] | None = None
 
 
 class _Metadata(msgspec.Struct):
@@ -88,7 +99,7 @@ async def reach(session: aiohttp.ClientSession, remote: Remote) -> RemoteModel:
     while True:
         try:
             async with asyncio.timeout(10):
-                server = await _get(session, f"{remote.url.rstrip('/')}/v2", dict[str, Any])
+                server = await _get(session, f"{remote.url.rstrip('/')}/v2", _Server)
                 metadata = await _get(session, _model_url(remote), _Metadata)
             break
         except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
@@ -102,13 +113,9 @@ async def reach(session: aiohttp.ClientSession, remote: Remote) -> RemoteModel:
             await asyncio.sleep(_RETRY_SECONDS)
     if not metadata.outputs or any(t.datatype not in DTYPES for t in metadata.inputs + metadata.outputs):
         raise LoadError(f"remote model {remote.model!r} must list its inputs and outputs, in v2 datatypes")
-    inputs, outputs = (
-        tuple(TensorType(t.name, t.datatype, t.shape) for t in side)
-        for side in (metadata.inputs, metadata.outputs)
-    )
-    return RemoteModel(
-        session, remote, Signature(inputs, outputs), "binary_tensor_data" in server.get("extensions", ())
-    )
+    inputs, outputs = (tuple(map(_Tensor.type, side)) for side in (metadata.inputs, metadata.outputs))
+    binary = "binary_tensor_data" in (server.extensions or ())
+    return RemoteModel(session, remote, Signature(inputs, outputs), binary)
 
 
 async def _get(session: aiohttp.ClientSession, url: str, form: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ensemble_runtime.batching import rows
+from ensemble_runtime.errors import OverloadedError
 from ensemble_runtime.servable import Answer, Call, Emit, Servable
 from ensemble_runtime.tensors import Tensors
 
@@ -25,9 +26,14 @@ async def stream_rows(
     try:
         while starts or pending:
             while starts and len(pending) <= model.passes:
-                start = starts.pop()
-                part = rows.take(signature.inputs, inputs, start, start + model.max_rows)
-                pending[model.infer(part, replace(call))] = start
+                part = rows.take(signature.inputs, inputs, starts[-1], starts[-1] + model.max_rows)
+                try:
+                    answer = model.infer(part, replace(call))
+                except OverloadedError:
+                    if not pending:
+                        raise
+                    break  # its own slices may be what fills the queue
+                pending[answer] = starts.pop()
             done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for answer in sorted(done, key=pending.__getitem__):
                 start, outputs = pending.pop(answer), answer.result()
@@ -36,6 +42,5 @@ async def stream_rows(
                 await emit(start, {name: outputs[tensor] for name, tensor in names.items()})
     finally:
         for answer in pending:
-            if not answer.cancel():
-                answer.exception()  # marks it as seen
+            answer.cancel()
     return rows.join(signature.outputs, kept) if keep else {}

@@ -5,6 +5,7 @@ import time
 import numpy as np
 
 from ensemble_runtime import metrics
+from ensemble_runtime.graph.axes import has_columns
 from ensemble_runtime.graph.nodes import CombineNode, Joint
 from ensemble_runtime.tensors import FLOATS, Array
 
@@ -22,11 +23,11 @@ class Watch:
             return
         self._next[node.name] = now + _EVERY_SECONDS
         scores = joint.type.datatype in FLOATS
-        if scores and (result.ndim < 1 or result.shape[-1] < 2 or joint.type.batch_axis == result.ndim - 1):
+        if not result.size or (scores and not (has_columns(joint.type) and result.shape[-1] > 1)):
             return  # a regression has no top class
         chosen = result.argmax(-1) if scores else result
         for index, array in arrays.items():
             own = joint.align(index, array)
             differing = np.count_nonzero((own.argmax(-1) if scores else own) != chosen)
-            metrics.COMPARED.labels(node.name, node.reads[index]).inc(chosen.size)
-            metrics.DISAGREED.labels(node.name, node.reads[index]).inc(int(differing))
+            metrics.COMPARED.labels(node.name, node.members[index]).inc(chosen.size)
+            metrics.DISAGREED.labels(node.name, node.members[index]).inc(int(differing))

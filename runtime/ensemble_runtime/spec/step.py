@@ -69,4 +69,4 @@ class Step(Section):
     when: When | None = None
     """Run only on the rows that match."""
     timeout: Timeout | None = None
-    """Fail the step if it takes longer. On a `combine`, how long each member may take."""
+    """Fail the step if it takes longer. A `combine` waits this long from when its first member starts."""

@@ -1,6 +1,6 @@
 """The graph as the manifest shows it: references, their order, and what is wrong with them.
 
-Datatypes and shapes are checked in `graph/plan.py`, once the signatures are known.
+Datatypes and shapes are checked here where the manifest has both sides, and all of them in `graph/plan.py`.
 """
 
 import graphlib
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ensemble_runtime.errors import listed
-from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.problems import Location, Problem, choices
 from ensemble_runtime.spec.rules import repeated
 from ensemble_runtime.spec.service import REQUEST, Spec
@@ -106,6 +106,19 @@ def _shape_of_graph(spec: Spec, steps: list[Step]) -> Iterator[Problem]:
             yield Problem(("spec", "models", index), message)
 
 
+def _clash(given: Tensor, taken: Tensor) -> bool:
+    if not given.datatype or not taken.datatype or given.shape is None or taken.shape is None:
+        return False  # an incomplete declaration is a problem of its model
+    if (given.datatype, len(given.shape)) != (taken.datatype, len(taken.shape)):
+        return True
+    pairs = zip(given.shape, taken.shape, strict=True)
+    return any(isinstance(a, int) and isinstance(b, int) and a != b and -1 not in (a, b) for a, b in pairs)
+
+
+def _type(tensor: Tensor) -> str:
+    return f"{tensor.datatype} [{', '.join(map(str, tensor.shape or ()))}]"
+
+
 class _Graph(NamedTuple):
     steps: dict[str, Step]
     models: dict[str, Model]
@@ -121,9 +134,10 @@ class _Graph(NamedTuple):
             yield Problem((*at, "when"), "needs exactly one of `maxBelow` and `equals`")
         if step.combine:
             yield from self._combine_problems((*at, "combine"), step.combine)
-            for name in ("inputs", "when"):
-                if getattr(step, name):
-                    yield Problem((*at, name), "this belongs on the members' steps, not on a `combine`")
+            if step.inputs:
+                yield Problem((*at, "inputs"), "this belongs on the members' steps, not on a `combine`")
+            if step.when and step.combine.method == "fallback":
+                yield Problem((*at, "when"), "this belongs on the members' steps, not on a `fallback`")
         model = self.models.get(step.model or "")
         if model and model.is_python and step.inputs is not None:
             names = [tensor.name for tensor in model.inputs]
@@ -133,10 +147,27 @@ class _Graph(NamedTuple):
                     yield Problem((*at, "inputs", name), message)
             if left := [t.name for t in model.inputs if t.name not in step.inputs and t.default is None]:
                 yield Problem((*at, "inputs"), f"step {step.name!r} must also map {listed(left)}")
+            for taken in model.inputs:
+                given = self._declared(step.inputs.get(taken.name, ""))
+                if given and _clash(given, taken):
+                    message = (
+                        f"step {step.name!r}: input {taken.name!r} takes {_type(taken)}, "
+                        f"but {step.inputs[taken.name]} is {_type(given)}"
+                    )
+                    yield Problem((*at, "inputs", taken.name), message)
         for field, reference in references_of(step).items():
             combine = step.combine if field[0] == "combine" else None
             for problem in self.reference_problems((*at, *field), reference, combine):
                 yield problem._replace(message=f"step {step.name!r}: {problem.message}")
+
+    def _declared(self, reference: str) -> Tensor | None:
+        """What a reference stands for, where the manifest says."""
+        name, tensor = source_of(reference)
+        model = self.models.get(self.steps[name].model or "") if name in self.steps else None
+        if not (model and model.is_python):
+            return None
+        found = [output for output in model.outputs if tensor in (None, output.name)]
+        return found[0] if len(found) == 1 else None
 
     def reference_problems(self, at: Location, reference: str, reader: Combine | None) -> Iterator[Problem]:
         name, tensor = source_of(reference)
@@ -178,13 +209,22 @@ class _Graph(NamedTuple):
             yield Problem((*at, "minMembers"), f"there are only {len(members)} members")
         if combine.min_members and combine.method == "concat":
             yield Problem((*at, "minMembers"), "`concat` needs every member, or its columns would shift")
-        if combine.method == "fallback" and (combine.min_members or len(members)) == len(members):
-            for index, member in enumerate(members[:-1]):
-                step = self.steps.get(source_of(member).step)
-                if not (step and step.when):
-                    yield Problem(
-                        (*at, "of", index),
-                        f"{member!r} answers every row, so {listed(members[index + 1 :])} could never be "
-                        "used; put it last, give it a `when`, or set `minMembers: 1` to fall back on failure",
-                    )
-                    break
+        if combine.method == "fallback":
+            yield from self._unusable_members(
+                at, members, len(members) - (combine.min_members or len(members))
+            )
+
+    def _unusable_members(self, at: Location, members: list[str], may_fail: int) -> Iterator[Problem]:
+        """A fallback gets past a member that answers every row only if that one fails, and may."""
+        for index, member in enumerate(members[:-1]):
+            step = self.steps.get(source_of(member).step)
+            if step and step.when:
+                continue
+            may_fail -= 1
+            if may_fail < 0 or source_of(member).step == REQUEST:
+                yield Problem(
+                    (*at, "of", index),
+                    f"{member!r} answers every row, so {listed(members[index + 1 :])} could never be "
+                    "used; put it last, give it a `when`, or set `minMembers: 1` to fall back on failure",
+                )
+                return

@@ -1,0 +1,46 @@
+"""Where a tensor's rows are, and what shape it has when there are none."""
+
+from collections.abc import Iterable
+
+from ensemble_runtime.signature import ANY, BATCH, TensorType
+from ensemble_runtime.tensors import Tensors
+
+ROWS = "rows"  # what `batch` becomes in a model that is served unbatched
+
+
+def named_axis(tensor: TensorType) -> int | None:
+    """The axis that is known to hold rows."""
+    return next((tensor.shape.index(dim) for dim in (BATCH, ROWS) if dim in tensor.shape), None)
+
+
+def row_axis(tensor: TensorType) -> int | None:
+    """The named axis, or else the first if its size is free."""
+    axis = named_axis(tensor)
+    return 0 if axis is None and tensor.shape and tensor.wire_shape[0] == ANY else axis
+
+
+def has_columns(tensor: TensorType) -> bool:
+    """Whether there is a last axis that may hold classes or features."""
+    return bool(tensor.shape) and named_axis(tensor) != len(tensor.shape) - 1
+
+
+def fit_empty(types: Iterable[TensorType], tensors: Tensors) -> Tensors:
+    """A model that was not called gives 0 for a size that it would choose. Put in what its reader takes."""
+    given = [(tensor, tensors[tensor.name]) for tensor in types if tensor.name in tensors]
+    sizes = {
+        dim: size
+        for tensor, array in given
+        for dim, size in zip(tensor.shape, array.shape, strict=False)
+        if isinstance(dim, str) and size
+    }
+    fitted = dict(tensors)
+    for tensor, array in given:
+        axis = row_axis(tensor)
+        if axis is not None and array.ndim == len(tensor.shape) and not array.shape[axis]:
+            shape = [
+                size or (sizes.get(dim, 0) if isinstance(dim, str) else max(dim, 0))
+                for dim, size in zip(tensor.shape, array.shape, strict=True)
+            ]
+            shape[axis] = 0
+            fitted[tensor.name] = array.reshape(shape)
+    return fitted

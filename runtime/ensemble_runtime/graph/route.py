@@ -1,0 +1,89 @@
+"""The part of a graph that some of its outputs need, laid out for `run.py` to walk."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from prometheus_client import Histogram
+
+from ensemble_runtime import metrics
+from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
+from ensemble_runtime.graph.plan import Plan
+from ensemble_runtime.graph.watch import Watch
+from ensemble_runtime.spec.service import REQUEST
+from ensemble_runtime.tensors import Tensors, scalar
+
+
+class Route(NamedTuple):
+    nodes: list[Node]
+    readers: dict[str, list[Node]]
+    outputs: dict[str, Wire]
+    ends: set[str]  # the steps that the outputs come from
+    streams: set[str]  # those of them that can be sent slice by slice
+    clocks: dict[str, list[CombineNode]]  # by step, the combine steps whose timeout starts with it
+    defaults: Tensors  # of the request's scalars
+    seconds: dict[str, Histogram]
+    watch: Watch
+
+
+def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
+    outputs = {name: plan.outputs[name] for name in names} if names else plan.outputs
+    ends = {wire.step for wire in outputs.values()}
+    nodes: list[Node] = []
+    read: set[str] = set()
+    for node in reversed(plan.nodes):
+        if node.name in ends and node.name not in read and isinstance(node, CombineNode):
+            node = _narrowed(node, {tensor for step, tensor in outputs.values() if step == node.name})
+        if node.name in ends or node.name in read:
+            nodes.insert(0, node)
+            read.update(node.reads)
+    by_name = {node.name: node for node in nodes}
+    readers, clocks = defaultdict(list), defaultdict(list)
+    for node in nodes:
+        for step in node.reads:
+            readers[step].append(node)
+        if isinstance(node, CombineNode) and node.timeout:
+            for member in _members_of(node, by_name):
+                clocks[member].append(node)
+    models = [node for node in nodes if isinstance(node, ModelNode)]
+    return Route(
+        nodes,
+        readers,
+        outputs,
+        ends,
+        {node.name for node in models if node.name in ends and node.model.signature.batched},
+        clocks,
+        {
+            n: scalar(n, t.datatype, t.default)
+            for n, t in plan.types[REQUEST].items()
+            if t.default is not None
+        },
+        {node.name: metrics.STEP_SECONDS.labels(node.name) for node in models},
+        Watch(),
+    )
+
+
+def _narrowed(node: CombineNode, wanted: Collection[str]) -> CombineNode:
+    """The outputs of `all` stand side by side, so a member whose outputs nobody wants need not run."""
+    joints = [joint for joint in node.joints if joint.type.name in wanted]
+    if node.method != "all" or len(joints) == len(node.joints):
+        return node
+    kept = [index for index in range(len(node.members)) if any(joint.tensors[index] for joint in joints)]
+    return replace(
+        node,
+        members=tuple(node.members[index] for index in kept),
+        joints=[joint._replace(tensors=[joint.tensors[index] for index in kept]) for joint in joints],
+        quorum=max(1, node.quorum - len(node.members) + len(kept)),
+    )
+
+
+def _members_of(node: CombineNode, nodes: Mapping[str, Node]) -> Iterator[str]:
+    """Its members, and those of each that is a combine step itself."""
+    left, seen = list(node.members), set()
+    while left:
+        if (name := left.pop()) not in seen:
+            seen.add(name)
+            yield name
+            if isinstance(member := nodes.get(name), CombineNode):
+                left += member.members
