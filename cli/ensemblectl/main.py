@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-COMMANDS = ("run", "infer", "check", "graph", "render")
+COMMANDS = ("run", "infer", "check", "graph", "render", "import-triton")
 
 
 class _Commands(click.Group):

@@ -9,7 +9,8 @@ from typing import Self, Unpack
 import httpx
 
 from ensemble_runtime.client.values import Inputs, Metadata, needs_metadata
-from ensemble_runtime.client.wire import Events, Options, Outputs, Wire, json_of, outputs_of
+from ensemble_runtime.client.wire import Options, Outputs, Wire, json_of, outputs_of, slices_of
+from ensemble_runtime.protocol.streams import Frames
 
 
 class AsyncClient:
@@ -49,10 +50,10 @@ class AsyncClient:
         return task
 
     async def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> AsyncGenerator[Outputs]:
-        events = Events()
+        frames = Frames()
         async with self._exchange(await self._request(model, "infer_stream", inputs, options)) as reply:
             async for chunk in reply.aiter_bytes():
-                for outputs in events.feed(chunk):
+                for outputs in slices_of(frames, chunk):
                     yield outputs
 
     async def close(self) -> None:

@@ -10,7 +10,8 @@ from typing import Self, Unpack
 import httpx
 
 from ensemble_runtime.client.values import Inputs, Metadata, needs_metadata
-from ensemble_runtime.client.wire import Events, Options, Outputs, Wire, json_of, outputs_of
+from ensemble_runtime.client.wire import Options, Outputs, Wire, json_of, outputs_of, slices_of
+from ensemble_runtime.protocol.streams import Frames
 
 
 class Client:
@@ -65,10 +66,10 @@ class Client:
 
     def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Iterator[Outputs]:
         """Slices as they are computed, each with its `row_offset`, then any other outputs whole."""
-        events = Events()
+        frames = Frames()
         with self._exchange(self._request(model, "infer_stream", inputs, options)) as reply:
             for chunk in reply.iter_bytes():
-                yield from events.feed(chunk)
+                yield from slices_of(frames, chunk)
 
     def close(self) -> None:
         """Wait for the submitted requests, and close the connections."""

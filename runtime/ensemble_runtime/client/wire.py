@@ -25,7 +25,7 @@ from ensemble_runtime.errors import (
     ServingError,
     UnavailableError,
 )
-from ensemble_runtime.protocol import rest
+from ensemble_runtime.protocol import rest, streams
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.tensors import Array
 
@@ -100,6 +100,8 @@ class Wire:
             Request(tensors, options.get("parameters") or {}, outputs or None, options.get("id"))
         )
         headers = {"Content-Length": str(len(body.data)), **options.get("headers", {})}
+        if action == "infer_stream":
+            headers["Accept"] = streams.FRAMES
         if body.header_length is not None:
             headers[rest.HEADER_LENGTH] = str(body.header_length)
         return self._request("POST", f"{_path(model)}/{action}", headers, body.data)
@@ -149,24 +151,9 @@ def json_of(reply: httpx.Response) -> Any:
         raise InvalidError(f"this is not an inference server: it answered {reply.text!r:.200}") from None
 
 
-class Events:
-    """Server-sent events from bytes. httpx's `iter_lines` would also break at a U+2028 inside a string."""
-
-    def __init__(self) -> None:
-        self._pending: list[bytes] = []
-
-    def feed(self, chunk: bytes) -> Iterator[Outputs]:
-        *ends, rest_of_line = chunk.split(b"\n")
-        for end in ends:
-            line, self._pending = b"".join([*self._pending, end]), []
-            if line.startswith(b'data: {"error":'):
-                failure = orjson.loads(line[5:])
-                raise _error(failure.get("status", 500), failure["error"])
-            if line.startswith(b"data:"):
-                outputs = Outputs(rest.decode_response(line[5:], None))
-                if outputs:  # the last message is empty where every output was streamed
-                    yield outputs
-        self._pending.append(rest_of_line)
+def slices_of(frames: streams.Frames, chunk: bytes) -> Iterator[Outputs]:
+    # The last response is empty where every output was streamed.
+    return (Outputs(response) for response in frames.feed(chunk) if response.outputs)
 
 
 class _Body(httpx.SyncByteStream, httpx.AsyncByteStream):

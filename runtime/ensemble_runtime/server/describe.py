@@ -8,7 +8,15 @@ from ensemble_runtime.server.endpoint import Endpoint
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 
-EXTENSIONS = ["binary_tensor_data", "schedule_policy", "parameters"]
+EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "parameters",
+    "schedule_policy",
+    "statistics",
+]
+PLATFORM = "ensemble-serving"  # not "ensemble", or Triton's tools would ask for each member as a model
 
 
 def server_metadata() -> dict[str, Any]:
@@ -27,14 +35,33 @@ def model_metadata(endpoint: Endpoint) -> dict[str, Any]:
     return {
         "name": endpoint.name,
         "versions": [VERSION],
-        "platform": "ensemble-serving",
+        "platform": PLATFORM,
         "inputs": [_tensor(tensor) for tensor in endpoint.signature.inputs],
         "outputs": [_tensor(tensor) for tensor in endpoint.signature.outputs],
     }
 
 
+def model_config(endpoint: Endpoint) -> dict[str, Any]:
+    """In Triton's terms, where a batch is the first axis of every tensor and `dims` leaves it out."""
+    inputs, outputs = endpoint.signature.inputs, endpoint.signature.outputs
+    batched = endpoint.keeps_rows and all(tensor.batch_axis == 0 for tensor in (*inputs, *outputs))
+
+    def described(tensor: TensorType) -> dict[str, Any]:
+        datatype = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
+        return {"name": tensor.name, "data_type": f"TYPE_{datatype}", "dims": tensor.wire_shape[batched:]}
+
+    return {
+        "name": endpoint.name,
+        "platform": PLATFORM,
+        "max_batch_size": endpoint.graph.max_rows if batched else 0,
+        "input": [described(tensor) | {"optional": tensor.default is not None} for tensor in inputs],
+        "output": [described(tensor) for tensor in outputs],
+        **({"dynamic_batching": {}} if batched else {}),
+    }
+
+
 def _tensor(tensor: TensorType) -> dict[str, Any]:
-    """The protocol's three fields, and ours where they apply. Clients pass over fields that they do not know."""
+    """The protocol's three fields, and ours where they apply. Clients ignore what they do not know."""
     ours = {"batch_axis": tensor.batch_axis, "default": tensor.default, "labels": tensor.labels}
     standard = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.wire_shape}
     return standard | {field: value for field, value in ours.items() if value is not None}

@@ -8,8 +8,9 @@ from typing import Any
 
 from ensemble_runtime import metrics, tracing
 from ensemble_runtime.errors import DeadlineError, InvalidError, ServingError, listed
-from ensemble_runtime.graph.door import with_door
+from ensemble_runtime.graph.door import keeps_rows, with_door
 from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.protocol.extensions import classified
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.tensors import Tensors, scalar
@@ -23,11 +24,12 @@ _SECONDS_BETWEEN_LOGS = 0.1
 class Endpoint:
     def __init__(self, name: str, graph: Graph, revision: str, timeout: float, door: bool) -> None:
         self.name, self.graph, self.signature = name, graph, graph.signature
+        self.keeps_rows = keeps_rows(graph.plan)
         self._servable = with_door(graph) if door else graph
         self._timeout, self._loop = timeout, asyncio.get_running_loop()
         self._parameters: Parameters = {"revision": revision}
         self._scalars = [tensor for tensor in self.signature.inputs if not tensor.shape]
-        self._outputs = [tensor.name for tensor in self.signature.outputs]
+        self._outputs = {tensor.name: tensor for tensor in self.signature.outputs}
         self._counts = {outcome: metrics.REQUESTS.labels(name, outcome) for outcome in _OUTCOMES}
         self._seconds = metrics.REQUEST_SECONDS.labels(name)
         self._next_log = 0.0
@@ -76,8 +78,11 @@ class Endpoint:
             timer = self._loop.call_at(call.deadline, _expire, answer, call)
             try:
                 while (item := await slices.get()) is not None:
+                    offset, rows = item
+                    if request.outputs is not None:
+                        rows = self._classified(request.outputs, rows)
                     yield (
-                        Response(self.name, item[1], {**self._parameters, "row_offset": item[0]}, request.id),
+                        Response(self.name, rows, {**self._parameters, "row_offset": offset}, request.id),
                         False,
                     )
                     slices.task_done()
@@ -93,6 +98,14 @@ class Endpoint:
             raise
         finally:
             self._record(request, outcome, started, span)
+
+    def fits_one_pass(self, request: Request) -> bool:
+        """Whether the request is known to be too small for a stream to gain anything."""
+        if not self.keeps_rows:
+            return False
+        tensor = next(tensor for tensor in self.signature.inputs if tensor.batch_axis is not None)
+        array = request.inputs.get(tensor.name)
+        return array is None or sum(array.shape[tensor.batch_axis :][:1]) <= self.graph.max_rows
 
     def refused(self, error: ServingError) -> None:
         """Count a request that a transport could not even read."""
@@ -119,7 +132,16 @@ class Endpoint:
                 raise InvalidError(
                     f"unknown output {listed(unknown)}; the outputs are {listed(self._outputs)}"
                 )
-            if list(request.outputs) != self._outputs:
+            for name, own in request.outputs.items():
+                if (
+                    own
+                    and _whole(own, "classification")
+                    and self._outputs[name].datatype in ("BYTES", "BOOL")
+                ):
+                    raise InvalidError(
+                        f"output {name!r}: `classification` needs scores, but it is {self._outputs[name]}"
+                    )
+            if list(request.outputs) != list(self._outputs):
                 call.outputs = tuple(request.outputs)
         return call
 
@@ -129,7 +151,15 @@ class Endpoint:
             parameters = {**parameters, "missing_members": ",".join(sorted(call.missing))}
         if call.outputs is not None:
             outputs = {name: outputs[name] for name in call.outputs if name in outputs}
+        if request.outputs is not None:
+            outputs = self._classified(request.outputs, outputs)
         return Response(self.name, outputs, parameters, request.id)
+
+    def _classified(self, wanted: Mapping[str, Parameters], outputs: Tensors) -> Tensors:
+        tops = {name: int(top) for name in outputs if (top := wanted[name].get("classification"))}
+        return outputs | {
+            name: classified(self._outputs[name], outputs[name], top) for name, top in tops.items()
+        }
 
     def _record(self, request: Request, outcome: str, started: float, span: Any) -> None:
         now = time.perf_counter()

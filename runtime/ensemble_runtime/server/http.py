@@ -14,14 +14,14 @@ import orjson
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from ensemble_runtime import limits
 from ensemble_runtime.errors import LoadError, NotFoundError, ServingError, UnavailableError, as_serving_error
 from ensemble_runtime.link import frames
-from ensemble_runtime.server import describe, http_infer, scrape
+from ensemble_runtime.server import connections, describe, http_infer, openapi, scrape
 from ensemble_runtime.server.access import Access
 from ensemble_runtime.server.endpoint import Endpoint
 from ensemble_runtime.server.page.routes import Page
 from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.server.statistics import statistics
 
 Reply: TypeAlias = Awaitable[web.StreamResponse]
 
@@ -38,12 +38,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
 async def listening(pod: Pod) -> AsyncIterator[None]:
     """Leaving closes the port. Connections that are open stay so, and finish their requests."""
     config = pod.config
-    server = web.Server(
-        _Routes(pod).handle,
-        handler_cancellation=True,
-        access_log=None,
-        keepalive_timeout=limits.IDLE_CONNECTION_SECONDS,
-    )
+    server = connections.Server(_Routes(pod).handle, pod.activity)
     try:
         port = await asyncio.get_running_loop().create_server(
             server, config.host, config.port, reuse_port=config.local, backlog=4096
@@ -66,13 +61,17 @@ class _Routes:
         }
         self._guarded: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2": self._server_metadata,
+            "/openapi.json": self._openapi,
             frames.PATH: self._link,
         }
         if pod.config.spec:
             page = Page(pod, pod.config.spec)
             self._open |= page.open
             self._guarded |= page.guarded
-        self._describe: dict[str, Callable[[Endpoint], object]] = {"": describe.model_metadata}
+        self._describe: dict[str, Callable[[Endpoint], object]] = {
+            "": describe.model_metadata,
+            "/config": describe.model_config,
+        }
         self._compute: dict[str, Callable[[Pod, Endpoint, web.BaseRequest], Reply]] = {
             "/infer": http_infer.infer,
             "/infer_stream": http_infer.infer_stream,
@@ -113,6 +112,10 @@ class _Routes:
                 )
             if action == "/ready":
                 return _wrong_method(request, "GET") or self._model_ready(name, version)
+            if action == "/stats" or (path == "/v2/models/stats" and name not in self._pod.names):
+                return _wrong_method(request, "GET") or json_response(
+                    await statistics(self._pod, name if action else "", version)
+                )
             if action in self._describe:
                 endpoint = self._pod.endpoint(name, version)
                 return _wrong_method(request, "GET") or json_response(self._describe[action](endpoint))
@@ -140,6 +143,9 @@ class _Routes:
     async def _server_metadata(self, _: web.BaseRequest) -> web.StreamResponse:
         return json_response(describe.server_metadata())
 
+    async def _openapi(self, _: web.BaseRequest) -> web.StreamResponse:
+        return json_response(openapi.document(self._pod))
+
     async def _link(self, request: web.BaseRequest) -> web.StreamResponse:
         if self._pod.host is None:
             raise UnavailableError("this pod has no loaded model to link to")
@@ -155,6 +161,6 @@ def _wrong_method(request: web.BaseRequest, method: str) -> web.Response | None:
 
 
 def _error_response(error: ServingError) -> web.Response:
-    response = json_response({"error": str(error).encode(errors="replace").decode()}, error.status)
+    response = json_response({"error": str(error)}, error.status)
     response.headers.update(_ERROR_HEADERS.get(error.status, {}))
     return response

@@ -10,7 +10,7 @@ import platform
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -70,23 +70,35 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
+def _trim_heap() -> None:
+    """Give back what importing and loading have freed, which the setting above would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 async def _serve(config: PodConfig, started: Callable[[Pod], None], late: bool) -> None:
     pod, loop = Pod(config), asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
-    ports = contextlib.AsyncExitStack()
+    ports, servers = contextlib.AsyncExitStack(), contextlib.AsyncExitStack()
+    finishers: list[Callable[[], Awaitable[None]]] = []
 
     async def open_ports() -> None:
         if late:
             await pod.started.wait()
         await ports.enter_async_context(http.listening(pod))
+        if config.spec and config.grpc_port is not None:
+            from ensemble_runtime.server import grpc_server  # 10 MB that a model pod does without
+
+            finishers.append(await servers.enter_async_context(grpc_server.listening(pod)))
         await pod.started.wait()
+        _trim_heap()
         started(pod)
 
-    async with ports, asyncio.TaskGroup() as group:
+    async with servers, ports, asyncio.TaskGroup() as group:
         background = [group.create_task(open_ports()), group.create_task(pod.run())]
-        drain = group.create_task(_drain(pod, ports, linger=await signals.get() == signal.SIGTERM))
+        drain = group.create_task(_drain(pod, ports, finishers, linger=await signals.get() == signal.SIGTERM))
         impatient = group.create_task(_interrupted(signals))
         await asyncio.wait([drain, impatient], return_when=asyncio.FIRST_COMPLETED)
         for task in (*background, drain, impatient):
@@ -98,7 +110,9 @@ async def _interrupted(signals: asyncio.Queue[int]) -> None:
         pass
 
 
-async def _drain(pod: Pod, ports: contextlib.AsyncExitStack, linger: bool) -> None:
+async def _drain(
+    pod: Pod, ports: contextlib.AsyncExitStack, finishers: list[Callable[[], Awaitable[None]]], linger: bool
+) -> None:
     pod.activity.draining = True
     if not pod.started.is_set():
         return
@@ -109,5 +123,7 @@ async def _drain(pod: Pod, ports: contextlib.AsyncExitStack, linger: bool) -> No
         async with asyncio.timeout(LINGER_SECONDS if linger else 0):
             await pod.activity.quiet(LOCAL_QUIET_SECONDS if pod.config.local else QUIET_SECONDS)
     await ports.aclose()
+    for finish in finishers:
+        await finish()
     # Every request ends by its deadline, and a model pod's calls carry the router's.
     await pod.activity.finished()

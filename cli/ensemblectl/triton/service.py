@@ -1,0 +1,161 @@
+"""A Triton ensemble as an EnsembleService. Ensembles within it are flattened into its steps."""
+
+import graphlib
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from ensemble_runtime.spec.service import API_VERSION, KIND, REQUEST, ROUTER
+from ensemblectl.triton.model import Entry, Translated, leftovers, translate_model, version_of
+from ensemblectl.triton.repository import Repository
+
+_Outputs: TypeAlias = Callable[[str], str]  # from the name of an output to a reference to it
+
+_MOST_STEPS = 128  # as in the spec
+_RESHAPE = """\
+def predict(tensor):
+    free = (size for size, dim in zip(tensor.shape, {source}) if dim == -1)
+    return tensor.reshape([next(free) if dim == -1 else dim for dim in {target}])
+"""
+
+
+def translate(repository: Repository, names: Sequence[str]) -> list[tuple[Entry, list[str]]]:
+    """A manifest for each name, with what its reader must be told."""
+    labels: list[str] = []
+    for name in names:
+        labels.append(_label(name, labels))
+    return [_Service(repository, label).of(name) for name, label in zip(names, labels, strict=True)]
+
+
+def _label(name: str, taken: Collection[str]) -> str:
+    """A DNS label like the name."""
+    stem = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    stem = (stem if stem[:1].isalpha() else f"model-{stem}")[:56].rstrip("-")
+    choices = (stem, *(f"{stem}-{number}" for number in range(2, len(taken) + 3)))
+    return next(c for c in choices if c not in (*taken, ROUTER, REQUEST, "stats"))
+
+
+class _Service:
+    def __init__(self, repository: Repository, label: str) -> None:
+        self._repository, self._label = repository, label
+        self._translated: dict[Path, Translated] = {}  # by the folder of a version
+        self._models: list[Entry] = []
+        self._steps: list[Entry] = []
+        self._notes: list[str] = []
+        self._within: list[str] = []  # the ensembles being flattened
+
+    def of(self, name: str) -> tuple[Entry, list[str]]:
+        config = self._repository.config(name)
+        if name != self._label:
+            self._notes.append(
+                f"{name}: callers must now ask for {self._label!r}, since a name is a DNS label"
+            )
+        outputs = self._call(name, -1, {t.name: f"{REQUEST}.{t.name}" for t in config.input})
+        spec: Entry = {"models": self._models}
+        if config.HasField("ensemble_scheduling") or len(self._steps) > 1:
+            spec["steps"] = self._steps
+            if config.output:
+                spec["outputs"] = {tensor.name: outputs(tensor.name) for tensor in config.output}
+        manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": self._label}, "spec": spec}
+        return manifest, list(dict.fromkeys(self._notes))
+
+    def _call(self, name: str, version: int, inputs: Mapping[str, str]) -> _Outputs:
+        """Add the steps that compute a model from these references."""
+        config = self._repository.config(name)
+        if config.HasField("ensemble_scheduling"):
+            return self._flatten(name, config, inputs)
+        folder = version_of(self._repository, name, version, self._notes)
+        if folder not in self._translated:
+            label = _label(name, self._taken())
+            self._translated[folder] = translate_model(self._repository, folder, label, self._notes)
+            # As under Triton, a member also answers by itself.
+            self._translated[folder].entry.update({"expose": True} if self._within else {})
+            self._models.append(self._translated[folder].entry)
+        entry, outside = self._translated[folder]
+        own = {
+            (role, tensor["name"]): tensor for role in ("inputs", "outputs") for tensor in entry.get(role, ())
+        }
+        wires = {
+            tensor: self._reshape(entry, outside[key], own[key], source)
+            if (key := ("inputs", tensor)) in outside
+            else source
+            for tensor, source in inputs.items()
+        }
+        step = self._step(entry["name"], wires)
+        return lambda tensor: (
+            self._reshape(entry, own[key], outside[key], f"{step}.{tensor}")
+            if (key := ("outputs", tensor)) in outside
+            else f"{step}.{tensor}"
+        )
+
+    def _flatten(self, name: str, config: Any, inputs: Mapping[str, str]) -> _Outputs:
+        if name in self._within:
+            raise click.ClickException(
+                f"ensemble {name!r} calls itself: {' -> '.join([*self._within, name])}"
+            )
+        self._within.append(name)
+        known = dict(inputs)
+
+        def reference(tensor: str) -> str:
+            if tensor not in known:
+                raise click.ClickException(f"ensemble {name!r}: no input or step gives the tensor {tensor!r}")
+            return known[tensor]
+
+        for step in _in_order(name, config.ensemble_scheduling.step):
+            wires = {theirs: reference(ours) for theirs, ours in sorted(step.input_map.items())}
+            outputs = self._call(step.model_name, step.model_version, wires)
+            known |= {ours: outputs(theirs) for theirs, ours in sorted(step.output_map.items())}
+        self._within.pop()
+        self._notes += leftovers(name, _rest_of(config))
+        return reference
+
+    def _step(self, model: str, inputs: Mapping[str, str]) -> str:
+        if len(self._steps) >= _MOST_STEPS:
+            raise click.ClickException(f"{self._label} would have more than the limit of {_MOST_STEPS} steps")
+        name = _label(model, [step["name"] for step in self._steps])
+        self._steps.append({"name": name, "model": model, **({"inputs": inputs} if inputs else {})})
+        return name
+
+    def _reshape(self, model: Entry, source: Entry, target: Entry, reference: str) -> str:
+        """Triton's `reshape`, as a step in the router."""
+        shapes = [[dim if isinstance(dim, int) else -1 for dim in t["shape"]] for t in (source, target)]
+        label = _label(f"{model['name'][:24]}-{source['name'][:20]}-reshape", self._taken())
+        self._models.append(
+            {
+                "name": label,
+                "colocateWith": ROUTER,
+                "code": _RESHAPE.format(source=shapes[0], target=shapes[1]),
+                "inputs": [{**source, "name": "tensor"}],
+                "outputs": [{**target, "name": "tensor"}],
+            }
+        )
+        return f"{self._step(label, {'tensor': reference})}.tensor"
+
+    def _taken(self) -> list[str]:
+        return [*(model["name"] for model in self._models), *([self._label] if self._within else [])]
+
+
+def _in_order(name: str, steps: Sequence[Any]) -> Iterator[Any]:
+    givers = {tensor: index for index, step in enumerate(steps) for tensor in step.output_map.values()}
+    reads = {i: [givers[t] for t in step.input_map.values() if t in givers] for i, step in enumerate(steps)}
+    try:
+        return (steps[index] for index in list(graphlib.TopologicalSorter(reads).static_order()))
+    except graphlib.CycleError:
+        raise click.ClickException(f"the steps of ensemble {name!r} form a cycle") from None
+
+
+def _rest_of(config: Any) -> Any:
+    """An ensemble's signature follows from its steps, and a request may have any number of rows."""
+    for field in ("platform", "max_batch_size", "version_policy"):
+        config.ClearField(field)
+    for tensor in (*config.input, *config.output):
+        tensor.ClearField("data_type")
+        tensor.ClearField("dims")
+    if not any(step.model_namespace for step in config.ensemble_scheduling.step):
+        config.ensemble_scheduling.ClearField("step")
+    if not config.ensemble_scheduling.ListFields():
+        config.ClearField("ensemble_scheduling")
+    return config
