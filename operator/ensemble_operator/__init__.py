@@ -1,1 +1,1 @@
-"""The operator: turns each EnsembleService into pods, and reports on them."""
+"""The operator. `watches` queues a key; `reconcile` observes, asks `rollout` and `status`, and writes."""

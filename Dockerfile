@@ -1,0 +1,40 @@
+# Two images from one file:
+#   docker build --target slim    -t ensemble-serving:0.1.0 .           the operator and routers
+#   docker build --target runtime -t ensemble-serving-runtime:0.1.0 .   model pods, with every framework
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+
+# The lists of dependencies alone, so that no other edit reinstalls them.
+FROM base AS lists
+COPY pyproject.toml /
+RUN python -c "import tomllib; \
+project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
+extras = [r for name, extra in project['optional-dependencies'].items() if name != 'all' for r in extra]; \
+print(*project['dependencies'], sep='\n', file=open('/base.txt', 'w')); \
+print(*extras, sep='\n', file=open('/extras.txt', 'w'))"
+
+FROM base AS package
+COPY . /source
+RUN pip install --quiet --no-deps --prefix /package /source
+
+# Pods have a read-only root, so bytecode that is not compiled here is compiled again at every start.
+FROM base AS dependencies
+COPY constraints.txt /requirements/
+COPY --from=lists /base.txt /requirements/
+RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/base.txt
+
+FROM dependencies AS frameworks
+COPY --from=lists /extras.txt /requirements/
+RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/extras.txt
+
+FROM dependencies AS slim
+COPY --from=package /package /usr/local
+USER 65532:65532
+CMD ["ensemblectl", "--help"]
+
+FROM frameworks AS runtime
+COPY --from=package /package /usr/local
+USER 65532:65532
+CMD ["ensemblectl", "--help"]

@@ -1,0 +1,53 @@
+# The slim image: the operator and routers. An empty tag means the chart's appVersion.
+image:
+  repository: ensemble-serving
+  tag: ""
+# The image with frameworks: every pod that hosts a model.
+runtimeImage:
+  repository: ensemble-serving-runtime
+  tag: ""
+
+# The namespaces to serve. Empty means all of them; otherwise the operator gets Roles in these alone.
+watchNamespaces: []
+
+crd:
+  # The CRD is upgraded with the chart and kept on uninstall. Turn this off in all but one release.
+  install: true
+
+networkPolicy:
+  # NetworkPolicy peers that may reach model pods, besides their router and the operator.
+  # Metrics share a port with inference, so these peers can also call the models.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+
+autoscaling:
+  pollInterval: 5s
+  # A replica is removed only when it has not been needed for this long.
+  scaleDownDelay: 5m
+
+# The operator's own pods. One holds the Lease and works; the others stand by.
+replicas: 2
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+  limits: {memory: 512Mi}
+imagePullSecrets: []
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+
+monitoring:
+  # For the objects below. kube-prometheus-stack picks up only those with `release: <its release's name>`.
+  labels: {}
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor:
+    enabled: false
+    interval: 15s
+  alerts:
+    enabled: false
+    window: 5m  # that rates are taken over
+    for: 5m
+  # A ConfigMap that Grafana's sidecar loads.
+  dashboard:
+    enabled: false

@@ -1,0 +1,131 @@
+"""The objects that an EnsembleService becomes. Spec in, objects out."""
+
+import json
+from typing import NamedTuple
+
+from ensemble_operator.objects import (
+    BUDGET,
+    COMPONENT_LABEL,
+    CONFIG_MAP,
+    DEPLOYMENT,
+    MODEL_LABEL,
+    POLICY,
+    SERVICE,
+    SERVICE_LABEL,
+    TEMPLATE_ANNOTATION,
+    Object,
+    Workload,
+    child_name,
+    labels_of,
+)
+from ensemble_operator.settings import Settings
+from ensemble_operator.template import CONFIG_FILE, KEYS_FOLDER, pod_template
+from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, Pod, config_of, pods_of
+from ensemble_runtime.spec.problems import Problem, SpecError
+from ensemble_runtime.spec.service import ROUTER, EnsembleService
+
+RECORD_FILE = "service.json"
+BARE_PATH_ADVICE = (
+    "a path works with `ensemblectl run` only; in a cluster use configmap://name/key, pvc://claim/path, "
+    "hf://, s3://, gs://, az://, https://, or file:///path for a file in the image"
+)
+
+
+class Revision(NamedTuple):
+    """A service as a cluster can run it."""
+
+    service: EnsembleService
+    pods: dict[Workload, Pod]  # the router is last
+
+    @classmethod
+    def of(cls, service: EnsembleService) -> "Revision":
+        if problems := [
+            Problem(("spec", "models", index, "uri"), BARE_PATH_ADVICE)
+            for index, model in enumerate(service.spec.models)
+            if model.uri and model.scheme is None
+        ]:
+            raise SpecError(problems)
+        return cls(service, {Workload(pod.name, pod.revision): pod for pod in pods_of(service)})
+
+    @property
+    def router(self) -> Workload:
+        return next(reversed(self.pods))
+
+
+def render(service: EnsembleService, settings: Settings) -> list[Object]:
+    """What a new service gets, less the owner references."""
+    revision, name = Revision.of(service), service.metadata.name
+    found = [public_service(name, revision.router), network_policy(name, settings), record(revision)]
+    for pod in revision.pods.values():
+        template = pod_template(service, pod, settings)
+        found += workload_objects(service, pod, template, pod.settings.initial_replicas)
+    return found
+
+
+def public_service(name: str, router: Workload) -> Object:
+    """Its selector is the switch between revisions."""
+    ports = [_port("http", HTTP_PORT), _port("grpc", GRPC_PORT)]
+    return SERVICE.object(
+        {"name": name, "labels": {**labels_of(name), MODEL_LABEL: ROUTER}},
+        spec={"type": "ClusterIP", "selector": router.selector(name), "ports": ports},
+    )
+
+
+def network_policy(name: str, settings: Settings) -> Object:
+    routers = {"podSelector": {"matchLabels": {SERVICE_LABEL: name, COMPONENT_LABEL: ROUTER}}}
+    return POLICY.object(
+        {"name": child_name(name, "models"), "labels": labels_of(name)},
+        spec={
+            "podSelector": {"matchLabels": {SERVICE_LABEL: name, COMPONENT_LABEL: "model"}},
+            "policyTypes": ["Ingress"],
+            "ingress": [
+                {"from": [routers, *settings.scrapers], "ports": [{"port": HTTP_PORT, "protocol": "TCP"}]}
+            ],
+        },
+    )
+
+
+def record_name(name: str, router: Workload) -> str:
+    return child_name(f"{name}-router", f"{router.revision}-spec")
+
+
+def record(revision: Revision) -> Object:
+    """The spec of a revision, so that it can be repaired and scaled after the user has written another."""
+    service, name = revision.service, revision.service.metadata.name
+    written = {**service.written(), "metadata": {"name": name}}
+    return CONFIG_MAP.object(
+        {"name": record_name(name, revision.router), "labels": revision.router.labels(name)},
+        data={RECORD_FILE: json.dumps(written, sort_keys=True)},
+    )
+
+
+def workload_objects(service: EnsembleService, pod: Pod, template: Object, replicas: int) -> list[Object]:
+    name, workload = service.metadata.name, Workload(pod.name, pod.revision)
+    selector = workload.selector(name)
+    metadata = {"name": workload.object_name(name), "labels": workload.labels(name)}
+    config = config_of(service, pod, lambda p: [f"{Workload(*p[:2]).object_name(name)}:{HTTP_PORT}"])
+    if service.spec.auth:
+        config = config.model_copy(update={"keys": KEYS_FOLDER})
+    found = [CONFIG_MAP.object(metadata, immutable=True, data={CONFIG_FILE: config.dumps()})]
+    if pod.name != ROUTER:
+        # The handshake admits replicas, so a router need not wait for readiness to reach DNS.
+        headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+        found.append(SERVICE.object(metadata, spec={**headless, "ports": [_port("http", HTTP_PORT)]}))
+    if replicas > 1:  # a budget for one replica would either protect nothing or block every node drain
+        budget = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+        found.append(BUDGET.object(metadata, spec={**budget, "selector": {"matchLabels": selector}}))
+    deployment = DEPLOYMENT.object(
+        {**metadata, "annotations": {TEMPLATE_ANNOTATION: json.dumps(template, sort_keys=True)}},
+        spec={
+            "replicas": replicas,
+            "selector": {"matchLabels": selector},
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+            "revisionHistoryLimit": 1,
+            "template": template,
+        },
+    )
+    return [*found, deployment]
+
+
+def _port(name: str, number: int) -> Object:
+    return {"name": name, "port": number, "targetPort": name, "protocol": "TCP"}

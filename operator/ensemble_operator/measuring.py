@@ -1,0 +1,84 @@
+"""From pods' Prometheus counters to the load on each model."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from kubernetes.utils.quantity import parse_quantity
+from prometheus_client.parser import text_string_to_metric_families
+
+from ensemble_operator.scaling import Load
+from ensemble_runtime.spec.fields import seconds
+from ensemble_runtime.spec.placement import Pod
+from ensemble_runtime.spec.service import ROUTER
+
+_CPU, _BUSY = "process_cpu_seconds_total", "ensemble_busy_seconds_total"
+_ROWS, _PASS, _QUEUE = (
+    "ensemble_batch_rows",
+    "ensemble_pass_duration_seconds",
+    "ensemble_queue_duration_seconds",
+)
+_READ = (_CPU, _BUSY, *(f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")))
+
+Series: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its `model` label
+
+
+class Reading(NamedTuple):
+    time: float
+    counters: Series
+
+    @classmethod
+    def parse(cls, text: str, time: float) -> "Reading":
+        wanted = "\n".join(line for line in text.splitlines() if line.startswith(_READ))  # the parser is slow
+        samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
+        if not samples or not all(math.isfinite(sample.value) for sample in samples):
+            raise ValueError("these are not a serving pod's metrics")
+        return cls(time, {(sample.name, sample.labels.get("model", "")): sample.value for sample in samples})
+
+    def rates_since(self, last: "Reading") -> Series | None:
+        """None if the process restarted in between."""
+        elapsed = self.time - last.time
+        rates = {
+            name: (value - last.counters.get(name, 0)) / elapsed for name, value in self.counters.items()
+        }
+        return rates if min(rates.values()) >= 0 else None
+
+
+def loads_of(pod: Pod, replicas: Sequence[Series], routers: Sequence[Series]) -> list[Load]:
+    """One for each model in the pod, and one for a router's own work. The heaviest will decide."""
+    if not replicas:
+        return []
+    loads = [Load(_busy(replicas, (_CPU, ""), _usable_cpu(pod)))] if pod.name == ROUTER else []
+    for model in pod.models:
+        # Most waiting is done at the routers, which hand a replica only what it can start soon.
+        waits = [
+            _mean(pods, _QUEUE, model.name) for pods in (replicas, () if pod.name == ROUTER else routers)
+        ]
+        delay = seconds(model.batching.max_queue_delay)
+        loads.append(
+            Load(
+                busy=_busy(replicas, (_BUSY, model.name), 1),
+                fullness=_mean(replicas, _ROWS, model.name) / model.batching.max_batch_size,
+                wait_seconds=sum(max(wait - delay, 0) for wait in waits),
+                pass_seconds=_mean(replicas, _PASS, model.name),
+            )
+        )
+    return loads
+
+
+def _busy(pods: Sequence[Series], name: tuple[str, str], full: float) -> float:
+    # A long pass is counted whole in the interval in which it ends.
+    return sum(min(rates.get(name, 0) / full, 1) for rates in pods)
+
+
+def _mean(pods: Sequence[Series], histogram: str, model: str) -> float:
+    total, count = (sum(r.get((f"{histogram}_{part}", model), 0) for r in pods) for part in ("sum", "count"))
+    return total / count if count else 0
+
+
+def _usable_cpu(pod: Pod) -> float:
+    """A router is one event loop: it can use one core, or less if its limit says so."""
+    try:
+        return min(float(parse_quantity((pod.settings.resources or {})["limits"]["cpu"])), 1) or 1
+    except (KeyError, TypeError, ValueError):
+        return 1

@@ -1,0 +1,90 @@
+"""Kubernetes objects as plain data: the kinds that we use, and the names and labels that we give them."""
+
+import hashlib
+from typing import Any, NamedTuple, TypeAlias
+
+from ensemble_runtime.spec.service import API_VERSION, GROUP, KIND, PLURAL, ROUTER
+
+Object: TypeAlias = dict[str, Any]
+
+SERVICE_LABEL, MODEL_LABEL, REVISION_LABEL = f"{GROUP}/service", f"{GROUP}/model", f"{GROUP}/revision"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+LINKS_ANNOTATION = f"{GROUP}/links"  # on a router's pod: the workloads that it calls
+TEMPLATE_ANNOTATION = f"{GROUP}/template"  # on a Deployment: its pod template as first written
+MANAGER = "ensemble-operator"
+
+
+class Kind(NamedTuple):
+    api_version: str
+    name: str
+    plural: str
+
+    def object(self, metadata: Object, **fields: Any) -> Object:
+        return {"apiVersion": self.api_version, "kind": self.name, "metadata": metadata, **fields}
+
+
+ENSEMBLE = Kind(API_VERSION, KIND, PLURAL)
+DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
+SERVICE = Kind("v1", "Service", "services")
+CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
+POLICY = Kind("networking.k8s.io/v1", "NetworkPolicy", "networkpolicies")
+POD = Kind("v1", "Pod", "pods")
+EVENT = Kind("v1", "Event", "events")
+LEASE = Kind("coordination.k8s.io/v1", "Lease", "leases")
+
+CHILDREN = (DEPLOYMENT, SERVICE, CONFIG_MAP, BUDGET, POLICY)
+KINDS = {kind.name: kind for kind in (*CHILDREN, ENSEMBLE, POD, EVENT, LEASE)}
+
+
+class Key(NamedTuple):
+    """Names an EnsembleService."""
+
+    namespace: str
+    name: str
+
+    @classmethod
+    def of(cls, ensemble: Object) -> "Key":
+        return cls(ensemble["metadata"]["namespace"], ensemble["metadata"]["name"])
+
+
+class Workload(NamedTuple):
+    """One revision of one pod: a Deployment and the objects that go with it."""
+
+    name: str  # `router`, or the model that hosts the others
+    revision: str
+
+    @classmethod
+    def of(cls, child: Object) -> "Workload":
+        labels = child["metadata"].get("labels", {})
+        return cls(labels.get(MODEL_LABEL, ""), labels.get(REVISION_LABEL, ""))
+
+    def selector(self, service: str) -> dict[str, str]:
+        return {SERVICE_LABEL: service, MODEL_LABEL: self.name, REVISION_LABEL: self.revision}
+
+    def labels(self, service: str) -> dict[str, str]:
+        component = ROUTER if self.name == ROUTER else "model"
+        return {**labels_of(service), **self.selector(service), COMPONENT_LABEL: component}
+
+    def object_name(self, service: str) -> str:
+        return child_name(f"{service}-{self.name}", self.revision)
+
+
+def labels_of(service: str) -> dict[str, str]:
+    return {SERVICE_LABEL: service, "app.kubernetes.io/managed-by": MANAGER}
+
+
+def child_name(stem: str, suffix: str) -> str:
+    """A DNS label. A stem that has to be cut keeps a hash of the whole, so that long names stay apart."""
+    room = 63 - len(suffix) - 1
+    if len(stem) > room:
+        stem = f"{stem[: room - 9]}-{hashlib.sha256(stem.encode()).hexdigest()[:8]}"
+    return f"{stem}-{suffix}"
+
+
+def controller_of(child: Object) -> Object:
+    return next((ref for ref in child["metadata"].get("ownerReferences", []) if ref.get("controller")), {})
+
+
+def condition_of(item: Object, name: str) -> Object:
+    return next((c for c in item.get("status", {}).get("conditions", []) if c["type"] == name), {})

@@ -1,0 +1,96 @@
+"""What exists for one EnsembleService, and the questions that decisions ask of it."""
+
+import json
+from collections.abc import Iterable
+from typing import TypeVar
+
+from ensemble_operator.children import RECORD_FILE, Revision, record_name
+from ensemble_operator.objects import (
+    CONFIG_MAP,
+    DEPLOYMENT,
+    LINKS_ANNOTATION,
+    POD,
+    REVISION_LABEL,
+    SERVICE,
+    TEMPLATE_ANNOTATION,
+    Object,
+    Workload,
+    controller_of,
+)
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.problems import SpecError
+from ensemble_runtime.spec.service import ROUTER
+
+T = TypeVar("T")
+
+
+class Observed:
+    def __init__(self, ensemble: Object, labelled: Iterable[Object]) -> None:
+        self.ensemble = ensemble
+        self.name: str = ensemble["metadata"]["name"]
+        self.children: dict[tuple[str, str], Object] = {}  # by kind and name
+        self.pods: dict[Workload, list[Object]] = {}  # terminating ones too, finished ones not
+        for item in labelled:
+            workload = Workload.of(item)
+            if item["kind"] != POD.name:
+                if controller_of(item).get("uid") == ensemble["metadata"]["uid"]:
+                    self.children[item["kind"], item["metadata"]["name"]] = item
+            elif workload.revision and item["status"].get("phase") not in ("Succeeded", "Failed"):
+                self.pods.setdefault(workload, []).append(item)
+
+    @property
+    def deployments(self) -> list[Object]:
+        return [child for (kind, _), child in self.children.items() if kind == DEPLOYMENT.name]
+
+    def deployment(self, workload: Workload) -> Object:
+        """Empty if there is none, or if it is on its way out."""
+        found = self.children.get((DEPLOYMENT.name, workload.object_name(self.name)))
+        return found if found and "deletionTimestamp" not in found["metadata"] else {}
+
+    def replicas(self, workload: Workload) -> int:
+        return int(self.deployment(workload).get("spec", {}).get("replicas", 0))
+
+    def ready(self, workload: Workload) -> int:
+        return int(self.deployment(workload).get("status", {}).get("readyReplicas", 0))
+
+    def staying(self, workload: Workload) -> list[Object]:
+        return [pod for pod in self.pods.get(workload, []) if "deletionTimestamp" not in pod["metadata"]]
+
+    def first_template(self, workload: Workload) -> Object | None:
+        return _annotation(self.deployment(workload), TEMPLATE_ANNOTATION, dict)
+
+    def linked(self) -> set[Workload]:
+        """The workloads that some router names, whether it is starting, serving or draining."""
+        pods = [pod for pods in self.pods.values() for pod in pods]
+        pods += [deployment["spec"]["template"] for deployment in self.deployments]
+        return {Workload(*link) for pod in pods for link in _annotation(pod, LINKS_ANNOTATION, list) or []}
+
+    def selected(self) -> Workload | None:
+        """The router that the public Service sends requests to."""
+        service = self.children.get((SERVICE.name, self.name))
+        return (
+            Workload(ROUTER, service["spec"].get("selector", {}).get(REVISION_LABEL, "")) if service else None
+        )
+
+    def serving(self) -> Workload | None:
+        """The selector is the record. The status stands in where it is gone or points at nothing ready."""
+        if (selected := self.selected()) and self.ready(selected):
+            return selected
+        reported = Workload(ROUTER, self.ensemble.get("status", {}).get("servingRevision", ""))
+        return reported if self.deployment(reported) or self.recorded(reported) else None
+
+    def recorded(self, router: Workload) -> Revision | None:
+        try:
+            record = self.children[CONFIG_MAP.name, record_name(self.name, router)]
+            revision = Revision.of(parse_service(dict(json.loads(record["data"][RECORD_FILE]))))
+        except (KeyError, TypeError, ValueError, SpecError):  # deleted, or edited by hand
+            return None
+        return revision if (revision.service.metadata.name, revision.router) == (self.name, router) else None
+
+
+def _annotation(item: Object, name: str, kind: type[T]) -> T | None:
+    try:
+        value = json.loads(item["metadata"]["annotations"][name])
+    except (KeyError, ValueError):
+        return None
+    return value if isinstance(value, kind) else None

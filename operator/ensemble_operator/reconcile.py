@@ -1,0 +1,159 @@
+"""One reconcile: observe, decide, write the children, write the status. It keeps nothing between runs."""
+
+import asyncio
+import contextlib
+import logging
+import random
+
+from ensemble_operator import faults, metrics
+from ensemble_operator.api import TRANSIENT, Api, ApiError, timestamp
+from ensemble_operator.autoscaler import Autoscaler
+from ensemble_operator.children import Revision
+from ensemble_operator.drift import repaired, with_marks
+from ensemble_operator.faults import FaultError, is_mounting
+from ensemble_operator.objects import (
+    CHILDREN,
+    ENSEMBLE,
+    EVENT,
+    KINDS,
+    MANAGER,
+    POD,
+    SERVICE_LABEL,
+    Key,
+    Object,
+    controller_of,
+)
+from ensemble_operator.observed import Observed
+from ensemble_operator.rollout import Plan, decide
+from ensemble_operator.settings import Settings
+from ensemble_operator.status import event_of, status_of
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.problems import SpecError
+
+log = logging.getLogger(__name__)
+
+_RESYNC_SECONDS = 600
+_UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, quotas, a pod's events
+
+
+class Reconciler:
+    def __init__(self, api: Api, autoscaler: Autoscaler, settings: Settings) -> None:
+        self._api, self._autoscaler, self._settings = api, autoscaler, settings
+
+    async def __call__(self, key: Key) -> float | None:
+        ensemble = await self._api.get(ENSEMBLE, *key)
+        if ensemble is None or "deletionTimestamp" in ensemble["metadata"]:
+            # Owner references remove the children.
+            self._autoscaler.forget(key)
+            metrics.CONDITION.remove_by_labels({"service_namespace": key.namespace, "service_name": key.name})
+            return None
+        newest = refusal = None
+        try:
+            newest = Revision.of(parse_service(ensemble))
+        except SpecError as error:
+            refusal = FaultError(faults.INVALID_SPEC, "; ".join(map(str, error.problems))).fault
+
+        # The API server's cache may lag, which is harmless unless something is to be switched or deleted.
+        advised = self._autoscaler.advice(key)
+        observed = await self._observe(ensemble, resourceVersion="0")
+        plan = decide(observed, newest, advised, self._settings)
+        if plan.switches or plan.obsolete:
+            observed = await self._observe(ensemble)
+            plan = decide(observed, newest, advised, self._settings)
+
+        look_again = False
+        try:
+            await self._carry_out(observed, plan)
+        except FaultError as error:
+            refusal, look_again = refusal or error.fault, True
+            plan = plan._replace(serving=observed.serving())
+        self._autoscaler.follow(key, observed, newest, plan.serving)
+
+        mounting = [
+            pod for workload in observed.pods for pod in observed.staying(workload) if is_mounting(pod)
+        ]
+        status = status_of(observed, newest, plan, refusal, await self._mount_errors(mounting), timestamp())
+        await self._report(ensemble, status)
+        return _UNWATCHED_SECONDS if look_again or mounting else _RESYNC_SECONDS * random.uniform(0.5, 1)
+
+    async def _observe(self, ensemble: Object, **query: str) -> Observed:
+        namespace, name = Key.of(ensemble)
+        query["labelSelector"] = f"{SERVICE_LABEL}={name}"
+        lists = await asyncio.gather(*(self._api.find(kind, namespace, **query) for kind in (*CHILDREN, POD)))
+        return Observed(ensemble, (item for items in lists for item in items))
+
+    async def _carry_out(self, observed: Observed, plan: Plan) -> None:
+        for wanted in plan.wanted:
+            kind, name = wanted["kind"], wanted["metadata"]["name"]
+            live = observed.children.get((kind, name))
+            try:
+                if live is None:
+                    await self._create(observed.ensemble, wanted)
+                elif "deletionTimestamp" not in live["metadata"] and (repair := repaired(live, wanted)):
+                    await self._api.replace(repair)
+                    _log("updated", live)
+            except ApiError as error:
+                if error.status not in (400, 403, 413, 422):
+                    raise
+                raise FaultError(faults.REJECTED, f"the API server refused {kind} {name}: {error}") from None
+        for child in plan.obsolete:
+            await self._api.delete(child)
+            _log("deleted", child)
+
+    async def _create(self, ensemble: Object, wanted: Object) -> None:
+        """Creating, unlike applying, cannot take over an object that is someone else's."""
+        namespace, kind, name = Key.of(ensemble).namespace, wanted["kind"], wanted["metadata"]["name"]
+        owner = {**_reference(ensemble), "controller": True, "blockOwnerDeletion": True}
+        metadata = {**wanted["metadata"], "namespace": namespace, "ownerReferences": [owner]}
+        try:
+            _log("created", await self._api.create({**wanted, "metadata": metadata}))
+            return
+        except ApiError as error:
+            if error.status != 409 or not (live := await self._api.get(KINDS[kind], namespace, name)):
+                raise
+        holder = controller_of(live)
+        if holder.get("uid") == owner["uid"]:  # too new for the cache, or it lost the label that we list by
+            marked = with_marks(live["metadata"], {"labels": metadata["labels"]})
+            if marked != live["metadata"]:
+                await self._api.replace({**live, "metadata": marked})
+        elif (holder.get("kind"), holder.get("name")) == (owner["kind"], owner["name"]):
+            message = f"{kind} {name} is left from a deleted service of this name, and will be collected"
+            raise FaultError(faults.AWAITING_CLEANUP, message, stalled=False)
+        else:
+            message = f"{kind} {name} exists and is not this service's; remove it, or rename the service"
+            raise FaultError(faults.NAME_CONFLICT, message)
+
+    async def _mount_errors(self, pods: list[Object]) -> dict[str, str]:
+        errors = {}
+        for metadata in (pod["metadata"] for pod in pods):
+            selector = f"involvedObject.uid={metadata['uid']},reason=FailedMount"
+            events = await self._api.find(EVENT, metadata["namespace"], fieldSelector=selector)
+            # A busy kubelet reports that its own cache is late, and then mounts the volume after all.
+            if causes := [event["message"] for event in events if "failed to sync" not in event["message"]]:
+                errors[metadata["uid"]] = causes[-1]
+        return errors
+
+    async def _report(self, ensemble: Object, status: Object) -> None:
+        key = Key.of(ensemble)
+        for condition in status["conditions"]:
+            metrics.CONDITION.labels(*key, condition["type"]).set(condition["status"] == "True")
+        if status == ensemble.get("status"):
+            return
+        await self._api.set_status(ensemble, status)
+        if event := event_of(ensemble, status):
+            log.info("%s/%s: %s: %r", *key, event["reason"], event["message"])
+            now = timestamp()
+            event.update(involvedObject={**_reference(ensemble), "namespace": key.namespace}, count=1)
+            event.update(source={"component": MANAGER}, firstTimestamp=now, lastTimestamp=now)
+            with contextlib.suppress(*TRANSIENT):  # the status has it, so a lost event is no loss
+                metadata = {"namespace": key.namespace, "generateName": f"{key.name}-"}
+                await self._api.create(EVENT.object(metadata, **event))
+
+
+def _reference(ensemble: Object) -> Object:
+    name, uid = ensemble["metadata"]["name"], ensemble["metadata"]["uid"]
+    return {"apiVersion": ENSEMBLE.api_version, "kind": ENSEMBLE.name, "name": name, "uid": uid}
+
+
+def _log(action: str, child: Object) -> None:
+    log.info("%s %s %s/%s", action, child["kind"], child["metadata"]["namespace"], child["metadata"]["name"])

@@ -1,0 +1,15 @@
+"""What an installation decides for every service. The chart passes it as the program's options."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+from ensemble_operator.objects import Object
+
+_VERSION = version("ensemble-serving")
+
+
+class Settings(NamedTuple):
+    image: str = f"ensemble-serving:{_VERSION}"
+    runtime_image: str = f"ensemble-serving-runtime:{_VERSION}"
+    scrapers: Sequence[Object] = ()  # NetworkPolicy peers that may reach model pods, besides the router

@@ -1,0 +1,185 @@
+"""The status of an EnsembleService, as a function of what was observed and decided.
+
+`Reconciling` and `Stalled` follow kstatus, which Flux and Helm use: at most one is true, and neither
+when `Ready` is.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from ensemble_operator import faults
+from ensemble_operator.children import Revision
+from ensemble_operator.faults import Fault, fault_of
+from ensemble_operator.objects import Object, Workload, condition_of
+from ensemble_operator.observed import Observed
+from ensemble_operator.rollout import Plan
+from ensemble_runtime.spec.fields import Section
+from ensemble_runtime.spec.placement import HTTP_PORT
+from ensemble_runtime.spec.service import REQUEST, ROUTER
+from ensemble_runtime.spec.wiring import in_order, references_of, source_of, steps_of, unread
+
+
+class Condition(Section):
+    """One aspect of the service's state."""
+
+    type: str
+    """`Ready`: the newest spec serves in full. `Available`: some revision serves. `Reconciling`: it is on
+    its way to Ready. `Stalled`: it is unlikely to get there without help."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, in a sentence."""
+    observed_generation: int
+    """The generation that this describes."""
+    last_transition_time: str
+    """When `status` last changed."""
+
+
+class PodStatus(Section):
+    """The state of a model of the newest spec, or of the router. A colocated model has its host's."""
+
+    name: str
+    """The model's name, or `router`."""
+    revision: str
+    """The revision of its pod."""
+    replicas: int
+    """How many replicas it should have."""
+    ready_replicas: int
+    """How many are ready."""
+    reason: str
+    """`Ready`, or why it is not."""
+    message: str | None = None
+    """The cause, in the words of the scheduler, the kubelet or the model."""
+
+
+class Status(Section):
+    """What the operator last saw."""
+
+    observed_generation: int | None = None
+    """The generation that this status describes; -1 until the operator has seen the service."""
+    url: str | None = None
+    """Where the service answers inside the cluster."""
+    serving_revision: str | None = None
+    """The revision that requests go to."""
+    ready_models: str | None = None
+    """How many of the newest spec's models are ready, as in 2/3."""
+    models: list[PodStatus] = []
+    """Each model of the newest spec."""
+    router: PodStatus | None = None
+    """The router of the newest spec."""
+    conditions: list[Condition] = []
+    """`Ready`, `Available`, `Reconciling` and `Stalled`."""
+
+
+def status_of(
+    observed: Observed,
+    newest: Revision | None,
+    plan: Plan,
+    refusal: Fault | None,
+    mount_errors: Mapping[str, str],
+    now: str,
+) -> Object:
+    serving, metadata = plan.serving, observed.ensemble["metadata"]
+    pods = newest.pods if newest else {}
+    # An autoscaled pod that is growing is not at fault, so the minimum is what counts.
+    problems = {
+        workload: fault_of(observed, workload, mount_errors) or Fault(faults.STARTING, "starting")
+        for workload, pod in pods.items()
+        if observed.ready(workload) < pod.settings.initial_replicas
+    }
+
+    def entry(name: str, workload: Workload) -> Object:
+        fault = problems.get(workload)
+        return {
+            "name": name,
+            "revision": workload.revision,
+            "replicas": max(observed.replicas(workload), pods[workload].settings.initial_replicas),
+            "readyReplicas": observed.ready(workload),
+            **({"reason": fault.reason, "message": fault.message} if fault else {"reason": faults.READY}),
+        }
+
+    def condition(name: str, holds: bool, reason: str, message: str) -> Object:
+        last = condition_of(observed.ensemble, name)
+        return {
+            "type": name,
+            "status": str(holds),
+            "reason": reason,
+            "message": message,
+            "observedGeneration": metadata["generation"],
+            "lastTransitionTime": last["lastTransitionTime"] if last.get("status") == str(holds) else now,
+        }
+
+    status: Object = {"observedGeneration": metadata["generation"]}
+    if observed.selected() or not refusal:
+        status["url"] = f"http://{observed.name}.{metadata['namespace']}.svc:{HTTP_PORT}"
+    if serving:
+        status["servingRevision"] = serving.revision
+    if newest:
+        models = [entry(model.name, workload) for workload, pod in pods.items() for model in pod.models]
+        ready = sum(model["reason"] == faults.READY for model in models)
+        status.update(models=models, readyModels=f"{ready}/{len(models)}")
+        status["router"] = entry(ROUTER, newest.router)
+
+    fault = refusal or (_summary(newest, plan, problems) if newest else None)
+    reason, message = fault[:2] if fault else (faults.READY, "the newest spec serves in full")
+    stalled, reconciling = bool(fault and fault.stalled), bool(fault and not fault.stalled)
+    if serving and _can_answer(observed, serving, newest):
+        available = condition("Available", True, "Serving", f"revision {serving.revision} serves")
+    else:
+        available = condition("Available", False, "NotServing", "no revision can answer")
+    status["conditions"] = [
+        condition("Ready", not fault, reason, message),
+        available,
+        condition("Reconciling", reconciling, reason, message if reconciling else ""),
+        condition("Stalled", stalled, reason, message if stalled else ""),
+    ]
+    return status
+
+
+def _summary(newest: Revision, plan: Plan, problems: dict[Workload, Fault]) -> Fault | None:
+    """The worst of the pods' problems, as the service's."""
+    if not problems:
+        waiting = Fault(faults.STARTING, "waiting for as many replicas as the serving revision has")
+        return None if plan.serving == newest.router else waiting
+    if plan.stopping:
+        return Fault(faults.STOPPING_OLD_PODS, "waiting for the replaced pods to end")
+    names = {w: "the router" if w.name == ROUTER else f"model {w.name!r}" for w in problems}
+    failing = [workload for workload, fault in problems.items() if fault.reason != faults.STARTING]
+    if not failing:
+        return Fault(faults.STARTING, f"waiting for {', '.join(names.values())}")
+    failing.sort(key=lambda workload: not problems[workload].stalled)
+    message = "; ".join(f"{names[workload]}: {problems[workload].message}" for workload in failing[:5])
+    worst = problems[failing[0]]
+    if worst.reason == faults.UNSCHEDULABLE and plan.serving not in (None, newest.router):
+        message += " The old pods keep their place until the new ones are ready: make room, or set "
+        message += "`rollout: Recreate`."
+    return worst._replace(message=message)
+
+
+def _can_answer(observed: Observed, router: Workload, newest: Revision | None) -> bool:
+    """A router stays ready when its models fail, so follow the graph to see if enough of them are left."""
+    revision = newest if newest and newest.router == router else observed.recorded(router)
+    if not revision or not observed.ready(router):
+        return bool(observed.ready(router))
+    running = {model.name for w, pod in revision.pods.items() if observed.ready(w) for model in pod.models}
+    spec = revision.service.spec
+    steps, answers = steps_of(spec), {REQUEST: True}
+    for step in in_order(steps):
+        reads = [answers[source_of(reference).step] for reference in references_of(step).values()]
+        quorum = (step.combine and step.combine.min_members) or len(reads)
+        answers[step.name] = sum(reads) >= quorum and (not step.model or step.model in running)
+    return all(answers[source_of(reference).step] for reference in spec.outputs.values() or unread(steps))
+
+
+def event_of(ensemble: Object, status: Object) -> Object | None:
+    """The fields of an Event, if going from the service's status to this one is a transition."""
+    last, ready = condition_of(ensemble, "Ready"), condition_of({"status": status}, "Ready")
+    if all(last.get(field) == ready[field] for field in ("reason", "observedGeneration")):
+        return None
+    normal = ready["reason"] in (faults.READY, faults.STARTING, faults.STOPPING_OLD_PODS)
+    message = (
+        f"revision {status['servingRevision']} serves" if ready["status"] == "True" else ready["message"]
+    )
+    return {"type": "Normal" if normal else "Warning", "reason": ready["reason"], "message": message[:1024]}

@@ -1,0 +1,154 @@
+"""The pod template of a router or a model."""
+
+import hashlib
+import json
+import math
+from typing import Any
+
+from ensemble_operator.objects import LINKS_ANNOTATION, Object, Workload
+from ensemble_operator.settings import Settings
+from ensemble_runtime.spec.fields import seconds
+from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, Pod, PodConfig, pods_of
+from ensemble_runtime.spec.service import ROUTER, EnsembleService
+
+CONTAINER = "server"
+CONFIG_FOLDER, CONFIG_FILE = "/etc/ensemble/config", "pod.json"
+KEYS_FOLDER = "/etc/ensemble/keys"
+GPU = "nvidia.com/gpu"
+
+_HOME = "/home/ensemble"
+_MOUNTS = PodConfig.model_fields["mounts"].default
+_DRAIN_SECONDS = 30  # the longest that a stopping server goes on taking requests, and a margin
+_STARTUP_SECONDS = 2 * 3600
+_DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+
+# The lists that `kubectl patch` merges item by item, and the field that tells their items apart.
+_MERGE_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+    "topologySpreadConstraints": "topologyKey",
+}
+
+
+def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Object:
+    """It does not depend on the pod's scale, so scaling restarts nothing."""
+    name, workload, wishes = service.metadata.name, Workload(pod.name, pod.revision), pod.settings
+    volumes = _volumes(service, pod)
+    container = _container(pod, settings)
+    container["volumeMounts"] = [
+        {"name": _volume_name(path), "mountPath": path, "readOnly": "emptyDir" not in source}
+        for path, source in volumes.items()
+    ]
+    gpu_taint = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if wishes.gpus else []
+    spec = {
+        "containers": [container],
+        "volumes": [{"name": _volume_name(path), **source} for path, source in volumes.items()],
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        # As process 1, the server would ignore a SIGTERM that came before it had set its handlers.
+        "shareProcessNamespace": True,
+        "terminationGracePeriodSeconds": _DRAIN_SECONDS + math.ceil(seconds(service.spec.timeout)),
+        "topologySpreadConstraints": [
+            {
+                "topologyKey": key,
+                "maxSkew": 1,
+                "whenUnsatisfiable": "ScheduleAnyway",
+                "labelSelector": {"matchLabels": workload.selector(name)},
+            }
+            for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+        ],
+    }
+    chosen = {
+        "nodeSelector": wishes.node_selector,
+        "tolerations": [*gpu_taint, *(wishes.tolerations or [])] or None,
+        "serviceAccountName": wishes.service_account_name,
+    }
+    ours: Object = {"labels": workload.labels(name)}
+    if pod.name == ROUTER:
+        links = [[model.name, model.revision] for model in pods_of(service)[:-1]]
+        ours["annotations"] = {LINKS_ANNOTATION: json.dumps(links)}
+    template = patched({"spec": patched(spec, chosen)}, wishes.pod_template or {})
+    return dict(patched(template, {"metadata": ours}))
+
+
+def patched(base: Any, patch: Any, field: str = "") -> Any:
+    """A strategic merge: mappings merge, a null removes, and a list replaces unless its items have a key."""
+    if isinstance(patch, dict):
+        base = base if isinstance(base, dict) else {}
+        merged = {**base, **{key: patched(base.get(key), value, key) for key, value in patch.items()}}
+        return {key: value for key, value in merged.items() if value is not None}
+    key = _MERGE_KEYS.get(field)
+    if key and isinstance(patch, list) and all(isinstance(item, dict) for item in patch):
+        items = {str(item.get(key)): item for item in base or []}
+        for item in patch:
+            items[str(item.get(key))] = patched(items.get(str(item.get(key))), item)
+        return list(items.values())
+    return patch
+
+
+def _container(pod: Pod, settings: Settings) -> Object:
+    wishes = pod.settings
+    needs_frameworks = any(model.scheme != "builtin" or model.code for model in pod.models)
+    ports = {"http": HTTP_PORT, "grpc": GRPC_PORT} if pod.name == ROUTER else {"http": HTTP_PORT}
+    environment = {"HOME": _HOME, "USER": "ensemble", "XDG_CACHE_HOME": f"{_HOME}/.cache"}
+    container = {
+        "name": CONTAINER,
+        "image": settings.runtime_image if needs_frameworks else settings.image,
+        "command": ["python", "-m", "ensemble_runtime.server", f"{CONFIG_FOLDER}/{CONFIG_FILE}"],
+        "ports": [{"name": name, "containerPort": port, "protocol": "TCP"} for name, port in ports.items()],
+        "env": [{"name": name, "value": value} for name, value in environment.items()],
+        "resources": _DEFAULT_RESOURCES if wishes.resources is None else wishes.resources,
+        "startupProbe": _probe("ready", period=1, failures=_STARTUP_SECONDS),
+        "readinessProbe": _probe("ready", period=5, failures=3),
+        "livenessProbe": _probe("live", period=10, failures=12),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    chosen: Object = {"env": wishes.env or [], "envFrom": wishes.env_from}
+    if wishes.gpus:
+        chosen["resources"] = {"limits": {GPU: str(wishes.gpus)}}
+    if wishes.image:
+        # Our images name their user, which leaves OpenShift free to choose; another may well run as root.
+        chosen.update(image=wishes.image, securityContext={"runAsUser": 65532})
+    return dict(patched(container, chosen))
+
+
+def _probe(check: str, period: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": f"/v2/health/{check}", "port": "http"},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _volumes(service: EnsembleService, pod: Pod) -> dict[str, Object]:
+    """Each volume's source, by where it is mounted."""
+    config = Workload(pod.name, pod.revision).object_name(service.metadata.name)
+    volumes: dict[str, Object] = {
+        CONFIG_FOLDER: {"configMap": {"name": config}},
+        _HOME: {"emptyDir": {}},
+        "/tmp": {"emptyDir": {}},
+    }
+    if service.spec.auth:
+        volumes[KEYS_FOLDER] = {"secret": {"secretName": service.spec.auth.secret_name}}
+    for model in sorted(pod.models, key=lambda model: model.name):
+        source = (model.uri or "").partition("://")[2].partition("/")[0]
+        if model.scheme == "configmap":
+            volumes[f"{_MOUNTS}/configmap/{source}"] = {"configMap": {"name": source}}
+        elif model.scheme == "pvc":
+            claim = {"claimName": source, "readOnly": True}
+            volumes[f"{_MOUNTS}/pvc/{source}"] = {"persistentVolumeClaim": claim}
+    return volumes
+
+
+def _volume_name(path: str) -> str:
+    if path.startswith(_MOUNTS):  # a ConfigMap's or a claim's name need not be a DNS label
+        return f"artifact-{hashlib.sha256(path.encode()).hexdigest()[:8]}"
+    return {CONFIG_FOLDER: "ensemble-config", KEYS_FOLDER: "ensemble-keys", _HOME: "home"}.get(path, "tmp")
