@@ -4,12 +4,13 @@ from typing import TypeAlias
 
 import msgspec
 
-from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.errors import InvalidError, TooLargeError
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import DATATYPES, Tensors, check_header, from_bytes, to_bytes
 
 PATH = "/link"
 PROTOCOL = 1
+MESSAGE_BYTES = 2**31
 
 Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], memoryview]]  # name, datatype, shape, bytes
 
@@ -67,10 +68,13 @@ class Drain(_Message):
 class Beat(_Message):
     """Sent by both ends, so that silence means death."""
 
+    stuck: tuple[str, ...] = ()  # models whose every instance is in the pass that it was in a beat ago
+
 
 class Piece(_Message):
-    """Part of a frame that was too large to send in one go."""
+    """Part of a call's message that was too large to send in one go. An empty one withdraws the message."""
 
+    id: int
     data: memoryview
     last: bool
 
@@ -101,4 +105,7 @@ def unpack(packed: Packed) -> Tensors:
 
 
 def size_of(packed: Packed) -> int:
-    return sum([len(tensor[3]) for tensor in packed])
+    size = sum([len(tensor[3]) for tensor in packed])
+    if size > MESSAGE_BYTES:
+        raise TooLargeError(f"{size:,} bytes of tensors are more than one pass can carry between pods")
+    return size

@@ -1,6 +1,7 @@
 """A model pod's end of a link: takes a router's calls, and replies to each as soon as it is done."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -11,6 +12,7 @@ from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import NotFoundError, as_serving_error
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import FRAME_BYTES, Channel
+from ensemble_runtime.models import watchdog
 from ensemble_runtime.servable import Answer, Call, Servable
 
 
@@ -22,7 +24,7 @@ class Host:
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         socket = web.WebSocketResponse(compress=False, max_msg_size=FRAME_BYTES, timeout=1)
         await socket.prepare(request)
-        channel = Channel(socket)
+        channel = Channel(socket, partial(self._beat, set()))
         pending: dict[int, Answer] = {}
         channel.send(self._hello)
         if self._activity.draining:
@@ -40,9 +42,21 @@ class Host:
         for channel in self._channels:
             channel.send(frames.Drain())
 
+    def _beat(self, seen: set[object]) -> frames.Beat:
+        """`seen` holds the passes that were running at this link's last beat."""
+        running = watchdog.running.copy()
+        held = Counter(running[key][0] for key in running.keys() & seen)
+        seen.clear()
+        seen.update(running)
+        return frames.Beat(
+            tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.passes)
+        )
+
     def _receive(self, channel: Channel, pending: dict[int, Answer], message: frames.Message) -> None:
-        if isinstance(message, frames.Cancel) and message.id in pending:
-            pending[message.id].cancel()
+        if isinstance(message, frames.Cancel):
+            channel.withdraw(message.id)
+            if message.id in pending:
+                pending[message.id].cancel()
         elif isinstance(message, frames.Infer):
             loop = asyncio.get_running_loop()
             call = Call(loop.time() + message.seconds_left, message.priority, None, False, message.suspect)

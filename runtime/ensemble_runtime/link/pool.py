@@ -38,9 +38,10 @@ class Pool:
         replicas = self.active or self._draining
         if not replicas:
             raise UnavailableError(f"model {model!r} has no replica that is ready")
-        if len(replicas) > 1:
-            replicas.append(replicas.pop(0))  # so that idle replicas take turns
-        return min(replicas, key=lambda replica: replica.rows)
+        if len(replicas) == 1:
+            return replicas[0]
+        replicas.append(replicas.pop(0))  # so that idle replicas take turns
+        return min(replicas, key=lambda replica: replica.load(model))
 
     async def run(self, session: aiohttp.ClientSession) -> None:
         links: dict[tuple[str, int], asyncio.Task[None]] = {}
@@ -96,6 +97,8 @@ class Pool:
                     log.info("linked to %s at %s", self._link.models[0], where)
             elif isinstance(message, frames.Result | frames.Failure):
                 replica.receive(message)
+            elif isinstance(message, frames.Beat):
+                replica.stuck = message.stuck
             elif isinstance(message, frames.Drain) and replica in self.active:
                 self.active.remove(replica)
                 self._draining.append(replica)

@@ -5,11 +5,13 @@ import itertools
 from functools import partial
 
 from ensemble_runtime import tracing
-from ensemble_runtime.errors import BY_STATUS, ModelError, TooLargeError, UnavailableError
+from ensemble_runtime.errors import BY_STATUS, ModelError, UnavailableError
 from ensemble_runtime.link import frames
-from ensemble_runtime.link.channel import MESSAGE_BYTES, Channel
+from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.tensors import Tensors
+
+_LATE_BEATS = 3
 
 
 class Replica:
@@ -19,14 +21,17 @@ class Replica:
         self._pending: dict[int, tuple[Answer, Call, str]] = {}
         self.address = ""  # `host:port`, where its metrics are too
         self.rows = 0  # in flight
+        self.stuck: tuple[str, ...] = ()  # models, as of its last beat
         self.closed = False
         self.suspects_turn = asyncio.Lock()
+
+    def load(self, model: str) -> tuple[bool, int]:
+        """Rows alone would make a hung or frozen replica the least loaded, once its callers have left."""
+        return model in self.stuck or self._channel.silence >= _LATE_BEATS, self.rows
 
     def infer(self, model: str, inputs: Tensors, rows: int, call: Call) -> Answer:
         loop, id, packed = asyncio.get_running_loop(), next(self._ids), frames.pack(inputs)
         size = frames.size_of(packed)
-        if size > MESSAGE_BYTES:
-            raise TooLargeError(f"model {model!r}: {size:,} bytes are more than one call can carry")
         trace = None if call.span is None else tracing.headers_of(call.span)
         left = call.deadline - loop.time()
         self._channel.send(frames.Infer(id, model, packed, left, call.priority, call.suspect, trace), size)
@@ -39,11 +44,13 @@ class Replica:
     def receive(self, message: frames.Result | frames.Failure) -> None:
         if message.id not in self._pending:
             return
-        answer, call, _ = self._pending[message.id]
+        answer, call, model = self._pending[message.id]
         if answer.done():
             return
         if isinstance(message, frames.Result):
             call.seconds = message.seconds
+            if self.stuck:
+                self.stuck = tuple(other for other in self.stuck if other != model)
             answer.set_result(frames.unpack(message.outputs))
         else:
             answer.set_exception(BY_STATUS.get(message.status, ModelError)(message.message))
@@ -58,4 +65,5 @@ class Replica:
         del self._pending[id]
         self.rows -= rows
         if answer.cancelled():
+            self._channel.withdraw(id)
             self._channel.send(frames.Cancel(id))
