@@ -20,12 +20,23 @@ class Activity:
     def end(self) -> None:
         self._ended += 1
 
-    def check_room(self, size: int) -> None:
-        if self.bytes + size > limits.BYTES_IN_FLIGHT:
+    @property
+    def crowded(self) -> bool:
+        """Whether what a slow caller holds may soon be missed by another."""
+        return self.bytes > limits.BYTES_IN_FLIGHT // 2
+
+    def check_room(self, size: int, held: int = 0) -> None:
+        """For `size` more bytes of a request that has `held` already. Large ones leave room for small."""
+        kept = limits.BYTES_KEPT_FOR_SMALL if size + held > limits.SMALL_BYTES else 0
+        if self.bytes + size + kept > limits.BYTES_IN_FLIGHT:
             raise OverloadedError("the server holds as many requests as it can; try again shortly")
 
-    def charge(self, size: int) -> None:
-        self.check_room(size)
+    def charge(self, size: int, held: int = 0) -> None:
+        self.check_room(size, held)
+        self.bytes += size
+
+    def hold(self, size: int) -> None:
+        """Count bytes that it is too late to refuse, so that the next request is refused instead."""
         self.bytes += size
 
     def release(self, size: int) -> None:
@@ -41,9 +52,9 @@ class Activity:
                 seen, since = self._begun, loop.time()
 
     async def finished(self) -> None:
-        # The last poll also gives the last replies time to leave.
+        # A whole poll with nothing in flight, which also gives the last replies time to leave.
         while True:
-            idle = self._begun == self._ended
+            ended = self._ended
             await asyncio.sleep(_POLL_SECONDS)
-            if idle:
+            if self._begun == ended:
                 return

@@ -1,5 +1,6 @@
 """What can go wrong with a request. Each transport maps these to its own codes."""
 
+import itertools
 import logging
 import traceback
 from collections.abc import Iterable
@@ -11,6 +12,10 @@ class ServingError(Exception):
 
     kind: ClassVar[str]
     status: ClassVar[int]
+
+    def __str__(self) -> str:
+        # A model's message may hold a lone surrogate, which no transport can encode.
+        return super().__str__().encode(errors="replace").decode()
 
     def within(self, place: str) -> Self:
         """The same error, saying where it happened."""
@@ -91,5 +96,5 @@ class LoadError(Exception):
 
 def listed(names: Iterable[object]) -> str:
     """Names for a message, shortened so that a huge input cannot make a huge error."""
-    quoted = [repr(str(name)[:80]) for name in names]
+    quoted = [repr(str(name)[:80]) for name in itertools.islice(names, 21)]
     return ", ".join(quoted[:20]) + (", ..." if len(quoted) > 20 else "") if quoted else "none"

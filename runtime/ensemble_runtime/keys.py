@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import logging
 import time
 from pathlib import Path
 
 from ensemble_runtime.errors import UnauthorizedError
+
+log = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 1.0
 
@@ -16,6 +19,7 @@ class Keys:
     def __init__(self, folder: str | None) -> None:
         self._folder = Path(folder) if folder else None
         self._keys: dict[bytes, str] = {}  # by digest, so that the time of a look-up tells nothing of a key
+        self._refused: set[Path] = set()
         self._stale_at = 0.0
 
     @property
@@ -40,10 +44,19 @@ class Keys:
             self._stale_at = time.monotonic() + _FRESH_SECONDS
             # The kubelet may be swapping the files: then the keys stand until the next look.
             with contextlib.suppress(OSError):
-                texts = [f.read_text("utf-8-sig", "replace") for f in sorted(folder.iterdir()) if f.is_file()]
-                lines = [line.strip() for text in texts for line in text.splitlines()]
-                self._keys = {_digest(key): key for key in lines if key}
+                files = [file for file in sorted(folder.iterdir()) if file.is_file()]
+                self._keys = {_digest(key): key for file in files for key in self._keys_in(file)}
         return self._keys
+
+    def _keys_in(self, file: Path) -> list[str]:
+        """One a line. Random bytes hold line ends too, and the scraps between them would be easy to guess."""
+        keys = [key for line in file.read_text("utf-8-sig", "replace").split("\n") if (key := line.strip())]
+        if all(key.isascii() and key.isprintable() for key in keys):
+            return keys
+        if file not in self._refused:
+            self._refused.add(file)
+            log.warning("the Secret's entry %r is not used: keys are printable ASCII, one a line", file.name)
+        return []
 
 
 def _digest(key: str) -> bytes:

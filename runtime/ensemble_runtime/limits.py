@@ -3,14 +3,19 @@
 MIB = 2**20
 
 BODY_BYTES = 128 * MIB  # after decompression
+OUTLINE_BYTES = 4 * MIB  # of JSON that is not a tensor's data
 BYTES_IN_FLIGHT = 512 * MIB
+SMALL_BYTES, BYTES_KEPT_FOR_SMALL = MIB, 64 * MIB
 REQUEST_OVERHEAD_BYTES = 64 * 1024  # charged to each request, so that tiny ones are bounded too
 BODY_STALL_SECONDS = 10
 SLOWEST_BYTES_A_SECOND = 16 * 1024
+CROWDED_STALL_SECONDS, CROWDED_BYTES_A_SECOND = 3, MIB  # for large transfers, with half the bytes in use
+CONNECTIONS = 16_384
 IDLE_CONNECTION_SECONDS = 3630  # longer than a proxy keeps its own, so that the proxy closes first
 TENSORS = 1024
 RANK = 32  # and so the depth of nested JSON data
 ELEMENTS = 2**31
+STRINGS = 2**21  # elements of all BYTES tensors together: each becomes a Python object
 ROWS = 1_000_000
 IMAGE_PIXELS = 100_000_000
 TILES = 100_000

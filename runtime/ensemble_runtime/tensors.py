@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from ensemble_runtime.errors import InvalidError, listed
-from ensemble_runtime.limits import ELEMENTS, RANK
+from ensemble_runtime.errors import InvalidError, TooLargeError, listed
+from ensemble_runtime.limits import ELEMENTS, RANK, STRINGS
 from ensemble_runtime.scalars import Scalar, fits
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -62,6 +62,14 @@ def check_header(name: str, datatype: str, shape: Sequence[int]) -> None:
             )
 
 
+def count_strings(before: int, shape: Sequence[int]) -> int:
+    """The BYTES elements of a message so far, with one more tensor of them."""
+    count = before + math.prod(shape)
+    if count > STRINGS:
+        raise TooLargeError(f"{count:,} BYTES elements are more than the limit of {STRINGS:,} in one message")
+    return count
+
+
 def to_bytes(array: Array) -> Buffer:
     """The protocol's raw form: row-major, and a length before each string. Copies only where it must."""
     if array.dtype == object:
@@ -76,12 +84,12 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], data: Buffer) -> 
         return strings(_split_strings(name, count, memoryview(data)), shape)
     if len(data) != count * dtype.itemsize:
         raise InvalidError(
-            f"tensor {name!r}: {datatype} {list(shape)} takes {count * dtype.itemsize} bytes, "
+            f"tensor {name!r:.80}: {datatype} {list(shape)} takes {count * dtype.itemsize} bytes, "
             f"but {len(data)} came"
         )
     array: Array = np.ndarray(shape, dtype, data)
     if datatype == "BOOL" and count and array.view(np.uint8).max() > 1:
-        raise InvalidError(f"tensor {name!r}: each BOOL is a byte of 0 or 1, but a larger one came")
+        raise InvalidError(f"tensor {name!r:.80}: each BOOL is a byte of 0 or 1, but a larger one came")
     return array
 
 
@@ -94,7 +102,7 @@ def _split_strings(name: str, count: int, data: memoryview) -> list[bytes]:
         values.append(bytes(data[start:at]))
     if len(values) != count or at != len(data):
         raise InvalidError(
-            f"tensor {name!r}: expected {count} BYTES elements, each a 4-byte length and that many bytes, "
+            f"tensor {name!r:.80}: expected {count} BYTES elements, each a 4-byte length and that many bytes, "
             f"but the {len(data)} bytes that came do not divide so"
         )
     return values

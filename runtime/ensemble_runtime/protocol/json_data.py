@@ -1,4 +1,9 @@
-"""A tensor's `data` in JSON. Nothing is converted silently, in either direction."""
+"""A tensor's `data` in JSON. Nothing is converted silently, in either direction.
+
+A Python object for each value or list would take twenty times the memory of the text. So the counts and the
+nesting are checked on the text itself, and numbers are decoded a chunk at a time, which also lets another
+thread have the GIL in between.
+"""
 
 import functools
 import itertools
@@ -10,36 +15,65 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import orjson
 
-from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.limits import RANK
-from ensemble_runtime.tensors import DTYPES, FLOATS, Array, strings
+from ensemble_runtime import limits
+from ensemble_runtime.errors import InvalidError, TooLargeError
+from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Buffer, strings
 
 # struct packs a list several times faster than NumPy does, and checks each value's range as it goes.
 _CODES = {
     "BOOL": "?", "UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q",
     "INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f",
 }  # fmt: skip
-_ELEMENTS: dict[str, Any] = {"BOOL": bool, "BYTES": str, **dict.fromkeys(FLOATS, float)}
-_OPENING = re.compile(rb"[\[\s]*")
-_CHUNK_BYTES = 2**16
+_ELEMENTS: dict[str, Any] = {"BOOL": bool, **dict.fromkeys(FLOATS, float)}
+_OPENING = re.compile(rb"(?:\s*+\[){0,%d}" % (limits.RANK + 1))
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+_PLACE = re.compile(r" - at `\$\[(\d+)\]`")
+_NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
+_CHUNK_BYTES, _CHUNK_ELEMENTS = 2**16, 2**18
+LONG_ELEMENTS = 8 * _CHUNK_ELEMENTS  # past it, writing a tensor is worth a thread and chunks
 _EXACT = 2**53  # a float above it may not be the integer that was written
+
+
+class _Data(msgspec.Struct, gc=False):
+    data: msgspec.Raw = msgspec.Raw()
+
+
+@functools.cache
+def _outline() -> msgspec.json.Decoder[Any]:
+    """Builds nothing but the place of each `data`. A struct, because a list cannot be told where to stop."""
+    fields = [(f"tensor{index}", _Data, None) for index in range(limits.TENSORS)]
+    tensors = msgspec.defstruct("Tensors", fields, array_like=True, forbid_unknown_fields=True)
+    return msgspec.json.Decoder(msgspec.defstruct("Outline", [("inputs", tensors)]))
+
+
+def check_outline(text: Buffer) -> None:
+    """Refuse a long request whose length is not its tensors' data, before the rest becomes objects."""
+    tensors = msgspec.structs.astuple(_outline().decode(text).inputs)
+    if len(text) - sum(len(tensor.data) for tensor in tensors if tensor) > limits.OUTLINE_BYTES:
+        raise TooLargeError(
+            "apart from the tensors' `data`, the JSON is larger than the limit of "
+            f"{limits.OUTLINE_BYTES // limits.MIB} MiB"
+        )
 
 
 def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Raw) -> Array:
     opening = _OPENING.match(data)
     depth = opening.group().count(b"[") if opening else 0
     try:
-        if not 1 <= depth <= RANK:
-            raise ValueError(f"`data` is not a list, or nests deeper than {RANK} levels")
+        if not 1 <= depth <= limits.RANK:
+            raise ValueError(f"`data` is not a list, or nests deeper than {limits.RANK} levels")
+        if not math.prod(shape):
+            if bytes(data).translate(None, b"[], \t\r\n"):
+                raise ValueError("values came in place of none")
+            return np.empty(shape, DTYPES[datatype])
         if datatype == "BYTES":
-            values = _values(data, str, depth, shape)
-            _check_count(len(values), shape)
-            return strings(values, shape)
-        if depth == 1 and len(data) > _CHUNK_BYTES:
-            packed = b"".join([_pack(chunk, datatype, 1, shape) for chunk in _chunks(bytes(data))])
+            return _strings(data, depth, shape)
+        if depth == 1 and len(data) <= _CHUNK_BYTES:
+            packed: Buffer = _pack(data, datatype, 0)
         else:
-            packed = _pack(data, datatype, depth, shape)
+            packed = _pack_long(bytes(data), datatype, depth, shape)
         if datatype == "BF16":
             return _bfloat16(np.frombuffer(packed, np.float32), shape)
         dtype = DTYPES[datatype]
@@ -52,23 +86,70 @@ def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Ra
     raise InvalidError(f"tensor {name!r:.80}: expected {datatype} {list(shape)}, but {problem}")
 
 
+def _strings(data: msgspec.Raw, depth: int, shape: Sequence[int]) -> Array:
+    if depth > 1 or len(data) > _CHUNK_BYTES:
+        bare, found = _STRING.subn(b"", data, math.prod(shape) + 1)
+        if found > math.prod(shape):
+            raise ValueError(f"more values came than {math.prod(shape)}")
+        if depth > 1:
+            _check_nesting(bare, depth, shape)
+            if bare.count(b"[") > 2 * limits.STRINGS:
+                raise ValueError("there are too many lists; send the strings in one flat list")
+    values = _decoder(str, depth).decode(data)
+    for _ in range(depth - 1):
+        values = list(itertools.chain.from_iterable(values))
+    _check_count(len(values), shape)
+    return strings(values, shape)
+
+
+def _check_nesting(text: bytes, depth: int, shape: Sequence[int]) -> None:
+    """The first list of each level gives its length. Then the brackets and commas can be only one thing."""
+    skeleton, expected = text.translate(None, _NOT_NESTING), b""
+    nesting: list[int] = []
+    for level in range(1, depth + 1):
+        end = skeleton.find(b"]" * level) + level
+        nesting.insert(0, max((end - (depth - level) - 1) // (len(expected) + 1), 1))
+        expected = b"[%b%b]" % ((expected + b",") * (nesting[0] - 1), expected)
+    if skeleton != expected:
+        raise ValueError("the nested lists are ragged")
+    if [size for size in nesting if size != 1] != [size for size in shape if size != 1]:
+        raise ValueError(f"the lists nest as {nesting}")
+
+
+def _pack_long(text: bytes, datatype: str, depth: int, shape: Sequence[int]) -> bytearray:
+    if depth > 1:
+        _check_nesting(text, depth, shape)
+    packed, width = bytearray(), struct.calcsize(f"<{_CODES[datatype]}")
+    for chunk in _chunks(text):
+        if len(packed) > width * math.prod(shape):
+            _check_count(text.count(b",") + 1, shape)
+        flat = b"[%b]" % (chunk.translate(None, b"[]") if depth > 1 else chunk)
+        packed += _pack(flat, datatype, len(packed) // width)
+    return packed
+
+
 def _chunks(text: bytes) -> Iterator[bytes]:
-    """A long flat list as short ones: a Python object for each of its numbers at once would be huge."""
-    start = text.index(b"[") + 1
+    """What is between the outer brackets, cut at commas."""
+    start = 1
     while (comma := text.find(b",", start + _CHUNK_BYTES)) > 0:
-        yield b"[%b]" % text[start:comma]
+        yield text[start:comma]
         start = comma + 1
-    yield b"[" + text[start:]
+    yield text[start:-1]
 
 
-def _pack(data: msgspec.Raw | bytes, datatype: str, depth: int, shape: Sequence[int]) -> bytes:
+def _pack(flat: msgspec.Raw | bytes, datatype: str, before: int) -> bytes:
     element = _ELEMENTS.get(datatype, int)
     try:
-        values = _values(data, element, depth, shape)
-    except msgspec.ValidationError:
-        if element is not int:
-            raise
-        values = [_whole(value) for value in _values(data, int | float, depth, shape)]
+        try:
+            values = _decoder(element, 1).decode(flat)
+        except msgspec.ValidationError:
+            if element is not int:
+                raise
+            values = [_whole(value) for value in _decoder(int | float, 1).decode(flat)]
+    except msgspec.ValidationError as error:
+        raise ValueError(_PLACE.sub(lambda at: f" at index {before + int(at[1])}", str(error))) from None
+    except msgspec.DecodeError:  # the whole is JSON, so the cuts and the flattening broke it
+        raise ValueError("a list is empty, or a value is not a number") from None
     return struct.pack(f"<{len(values)}{_CODES[datatype]}", *values)
 
 
@@ -85,24 +166,6 @@ def _decoder(element: Any, depth: int) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(element)
 
 
-def _values(data: msgspec.Raw | bytes, element: Any, depth: int, shape: Sequence[int]) -> list[Any]:
-    values: list[Any] = _decoder(element, depth).decode(data)
-    if depth == 1:
-        return values
-    nesting = [len(values)]
-    for _ in range(depth - 1):
-        lengths = set(map(len, values))
-        if len(lengths) > 1:
-            raise ValueError(
-                f"the nested lists are ragged, with lengths from {min(lengths)} to {max(lengths)}"
-            )
-        nesting += lengths
-        values = list(itertools.chain.from_iterable(values))
-    if values and [size for size in nesting if size != 1] != [size for size in shape if size != 1]:
-        raise ValueError(f"the lists nest as {nesting}")
-    return values
-
-
 def _check_count(count: int, shape: Sequence[int]) -> None:
     if count != math.prod(shape):
         raise ValueError(f"{count} values came in place of {math.prod(shape)}")
@@ -117,7 +180,7 @@ def _bfloat16(wide: Array, shape: Sequence[int]) -> Array:
     return array
 
 
-def encode_data(name: str, array: Array) -> Array | list[str]:
+def encode_data(name: str, array: Array) -> Array | list[str] | orjson.Fragment:
     """What orjson writes as the flat `data`. It writes NaN as null: see `check_finite`."""
     if array.dtype == object:
         try:
@@ -125,7 +188,13 @@ def encode_data(name: str, array: Array) -> Array | list[str]:
         except UnicodeDecodeError:
             raise _needs_binary(name, "bytes that are not UTF-8 text") from None
     flat = array.astype(np.float32).ravel() if array.dtype == DTYPES["BF16"] else array.ravel()
-    return flat if flat.flags.aligned else flat.copy()
+    flat = flat if flat.flags.aligned else flat.copy()
+    if flat.size <= LONG_ELEMENTS:
+        return flat
+    chunks = (flat[at : at + _CHUNK_ELEMENTS] for at in range(0, flat.size, _CHUNK_ELEMENTS))
+    texts = [orjson.dumps(chunk, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] for chunk in chunks]
+    texts[0], texts[-1] = b"[" + texts[0], texts[-1] + b"]"
+    return orjson.Fragment(b",".join(texts))
 
 
 def check_finite(name: str, array: Array) -> None:

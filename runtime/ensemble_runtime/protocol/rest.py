@@ -7,10 +7,18 @@ import msgspec
 import orjson
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.limits import TENSORS
-from ensemble_runtime.protocol.json_data import check_finite, decode_data, encode_data
+from ensemble_runtime.limits import OUTLINE_BYTES, TENSORS
+from ensemble_runtime.protocol.json_data import check_finite, check_outline, decode_data, encode_data
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
-from ensemble_runtime.tensors import DATATYPES, Buffer, Tensors, check_header, from_bytes, to_bytes
+from ensemble_runtime.tensors import (
+    DATATYPES,
+    Buffer,
+    Tensors,
+    check_header,
+    count_strings,
+    from_bytes,
+    to_bytes,
+)
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"  # the only version of every model; `parameters.revision` tells revisions apart
@@ -108,6 +116,8 @@ def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | N
     if body.startswith(b"\xef\xbb\xbf"):
         text = text[3:]
     try:
+        if len(text) > OUTLINE_BYTES and decoder is _requests:
+            check_outline(text)
         return decoder.decode(text), binary
     except msgspec.ValidationError as error:
         raise InvalidError(f"the body does not follow the Open Inference Protocol: {error}") from None
@@ -120,10 +130,12 @@ def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | N
 def _decode_tensors(listed: list[_Tensor], binary: Buffer) -> Tensors:
     if len(listed) > TENSORS:
         raise InvalidError(f"{len(listed)} tensors are more than the limit of {TENSORS}")
-    tensors, at = {}, 0
+    tensors, at, strings = {}, 0, 0
     for tensor in listed:
         name, datatype, shape = tensor.name, tensor.datatype, tensor.shape
         check_header(name, datatype, shape)
+        if datatype == "BYTES":
+            strings = count_strings(strings, shape)
         if name in tensors:
             raise InvalidError(f"tensor {name!r:.80} is given twice")
         size = tensor.parameters.get("binary_data_size") if tensor.parameters else None

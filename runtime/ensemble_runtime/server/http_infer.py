@@ -2,60 +2,82 @@
 
 import asyncio
 import contextlib
+import zlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 
-import orjson
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from ensemble_runtime import limits
 from ensemble_runtime.activity import Activity
-from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError
-from ensemble_runtime.protocol import rest
-from ensemble_runtime.protocol.messages import Request
+from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError, as_serving_error
+from ensemble_runtime.protocol import extensions, rest, streams
+from ensemble_runtime.protocol.json_data import LONG_ELEMENTS
+from ensemble_runtime.protocol.messages import Request, Response
+from ensemble_runtime.server import compression
 from ensemble_runtime.server.endpoint import Endpoint
 from ensemble_runtime.server.pod import Pod
 
 _JSON = {"Content-Type": "application/json"}
-_EVENTS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+_PLAIN = ("", "identity")
+_STREAMED_BYTES = 2**16
+
+# On the loop, a long body or answer would hold up other callers, probes and heartbeats.
+_LONG_BYTES = 4 * limits.MIB
+_codecs = ThreadPoolExecutor(2, "codec")
 
 
 async def infer(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> web.StreamResponse:
     request, charged = await _receive(pod.activity, endpoint, http)
     try:
-        data, header_length = rest.encode_response(await endpoint.infer(request, http.headers), request)
+        data, header_length = await _encode(await endpoint.infer(request, http.headers), request)
+        headers = _JSON if header_length is None else {rest.HEADER_LENGTH: str(header_length)}
+        if len(data) >= compression.LEAST_BYTES:
+            data, headers = await compression.compressed(
+                data, headers, http.headers.get("Accept-Encoding", "")
+            )
+        if len(data) < _STREAMED_BYTES:
+            return web.Response(body=data, headers=headers)
+        # A Response would copy its body, and an idle connection would keep it until its next request.
+        reply = web.StreamResponse(headers=headers)
+        reply.content_length = len(data)
+        if pod.activity.draining:
+            reply.force_close()
+        await reply.prepare(http)
+        await reply.write(data)
+        return reply
     finally:
         pod.activity.release(charged)
         pod.activity.end()
-    if header_length is None:
-        return web.Response(body=data, headers=_JSON)
-    return web.Response(body=data, headers={rest.HEADER_LENGTH: str(header_length)})
 
 
 async def infer_stream(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> web.StreamResponse:
-    """Server-sent events, each a whole response in JSON. An error before the first has its own status."""
+    """Each event or frame is a whole response. An error before the first has its own status."""
     request, charged = await _receive(pod.activity, endpoint, http)
-    events = web.StreamResponse(headers=_EVENTS)
+    form = streams.FRAMES if streams.FRAMES in http.headers.get("Accept", "") else streams.EVENTS
+    events = web.StreamResponse(headers={"Content-Type": form, "Cache-Control": "no-cache"})
     try:
-        # The margin lets the deadline's own error through; after it, a reader that has stopped is cut off.
-        async with (
-            asyncio.timeout(pod.timeout + 1),
-            contextlib.aclosing(endpoint.stream(request, http.headers)) as stream,
-        ):
+        async with contextlib.aclosing(endpoint.stream(request, http.headers)) as stream:
             async for response, _ in stream:
-                event = b"data: %b\n\n" % rest.encode_response(response, None).data
+                event = streams.framed(await _encode(response, streams.ASKS[form]), form)
                 await events.prepare(http)
                 await events.write(event)
-    except TimeoutError:
-        if http.transport:
-            http.transport.abort()
-    except ServingError as error:
-        if not events.prepared:
+    except Exception as error:
+        if not events.prepared or isinstance(error, ConnectionError):
             raise
-        await events.write(b"data: %b\n\n" % orjson.dumps({"error": str(error), "status": error.status}))
+        await events.write(streams.framed(streams.failure(as_serving_error(error)), form))
     finally:
         pod.activity.release(charged)
         pod.activity.end()
     return events
+
+
+async def _encode(response: Response, request: Request | None) -> rest.Body:
+    for array in response.outputs.values():
+        if array.size > LONG_ELEMENTS:
+            return await asyncio.wrap_future(_codecs.submit(rest.encode_response, response, request))
+    return rest.encode_response(response, request)
 
 
 async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest) -> tuple[Request, int]:
@@ -67,8 +89,22 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
         whole = http.content.is_eof() and "Content-Encoding" not in http.headers
         body = http.content.read_nowait() if whole else await _read(activity, http)
         activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
-        charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
-        return rest.decode_request(body, http.headers.get(rest.HEADER_LENGTH)), charged
+        charged, header_length = (
+            len(body) + limits.REQUEST_OVERHEAD_BYTES,
+            http.headers.get(rest.HEADER_LENGTH),
+        )
+        if header_length == "0":
+            request = extensions.raw_request(endpoint.signature, body)
+        elif len(body) <= _LONG_BYTES:
+            request = rest.decode_request(body, header_length)
+        else:
+            request = await asyncio.wrap_future(_codecs.submit(rest.decode_request, body, header_length))
+        if len(body) > limits.REQUEST_OVERHEAD_BYTES:
+            # `0,` is two bytes of JSON and up to eight of a tensor.
+            grown = max(sum([array.nbytes for array in request.inputs.values()]) - len(body), 0)
+            activity.hold(grown)
+            charged += grown
+        return request, charged
     except BaseException as error:
         activity.release(charged)
         activity.end()
@@ -78,30 +114,46 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
 
 
 async def _read(activity: Activity, http: web.BaseRequest) -> bytes:
-    """Bytes are charged as they come, not as they are declared: promising many must not starve others."""
+    """Bytes are charged as they come, not as they are declared: promising many must not starve others.
+
+    `connections.py` ends the wait for a body that stalls.
+    """
+    encoding = http.headers.get("Content-Encoding", "").lower()
+    if encoding not in (*_PLAIN, "gzip", "deflate"):
+        raise InvalidError(f"Content-Encoding is {encoding!r:.40}; use gzip, deflate or none")
     _check_size(http.content_length or 0)
     activity.check_room(http.content_length or 0)
     if http.headers.get("Expect", "").lower() == "100-continue" and http.version == HttpVersion11:
         await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         http.writer.output_size = 0  # or aiohttp would take the response to have begun
-    chunks, size, loop = [], 0, asyncio.get_running_loop()
+    chunks: list[bytes] = []
+    size = 0
     try:
-        async with asyncio.timeout(limits.BODY_STALL_SECONDS) as stall:
-            while chunk := await http.content.readany():
-                _check_size(size + len(chunk))
-                activity.charge(len(chunk))
-                size += len(chunk)
-                chunks.append(chunk)
-                # Each byte buys a little time, so a trickle cannot hold its memory for ever.
-                earned = (stall.when() or 0) + len(chunk) / limits.SLOWEST_BYTES_A_SECOND
-                stall.reschedule(min(earned, loop.time() + limits.BODY_STALL_SECONDS))
+        async for chunk in http.content.iter_any() if encoding in _PLAIN else _inflated(http):
+            _check_size(size + len(chunk))
+            activity.charge(len(chunk), size)
+            size += len(chunk)
+            chunks.append(chunk)
         return b"".join(chunks)
-    except TimeoutError:
-        raise InvalidError(f"the body stalled after {size} bytes") from None
-    except (web.RequestPayloadError, HttpProcessingError):
+    except (web.RequestPayloadError, HttpProcessingError, zlib.error):
         raise InvalidError("the body cannot be read: check its Content-Encoding and its length") from None
     finally:
         activity.release(size)
+        chunks.clear()  # an error's traceback keeps this frame
+
+
+async def _inflated(http: web.BaseRequest) -> AsyncIterator[bytes]:
+    inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # takes a gzip header or a zlib one
+    async for packed in http.content.iter_any():
+        _check_size(http.content.total_bytes)
+        while packed and not inflater.eof:
+            yield inflater.decompress(packed, limits.MIB)
+            packed = inflater.unconsumed_tail
+            await asyncio.sleep(0)
+        if inflater.unused_data or (packed and not inflater.eof):
+            raise zlib.error
+    if not inflater.eof:
+        raise zlib.error
 
 
 def _check_size(size: int) -> None:

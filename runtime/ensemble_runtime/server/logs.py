@@ -2,6 +2,7 @@
 
 import json
 import logging
+import traceback
 from datetime import UTC, datetime
 
 from ensemble_runtime.spec.placement import PodConfig
@@ -28,10 +29,22 @@ class _Plain(logging.Formatter):
         return super().format(record) + fields
 
 
+def _without_messages(record: logging.LogRecord) -> bool:
+    """asyncio reports a stray error with its text and the future's repr, which may quote a caller's data."""
+    record.msg, record.args = record.getMessage().partition("\n")[0].partition("(")[0], ()
+    if record.exc_info and record.exc_info[0]:
+        record.msg += f": {record.exc_info[0].__name__} at\n" + "".join(
+            traceback.format_tb(record.exc_info[2])
+        )
+        record.exc_info = None
+    return True
+
+
 def configure(config: PodConfig) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain(config) if config.local else _Json(config))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("ensemble_runtime").setLevel(logging.INFO)
+    logging.getLogger("asyncio").addFilter(_without_messages)
     # aiohttp logs a malformed request with the bytes that were wrong, which may be a key or a tensor.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
