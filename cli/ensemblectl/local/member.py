@@ -1,6 +1,9 @@
 """One process of `run --split`: the server, with a line to its supervisor."""
 
+import contextlib
+import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -14,12 +17,14 @@ from ensemblectl.local.banner import banner
 
 def _serve(config: PodConfig, line: socket.socket) -> int:
     def follow_supervisor() -> None:
-        line.recv(1)  # returns when the supervisor has died, however it did
-        os._exit(1)
+        # An echo takes the GIL, so it also shows that no model has hung while holding it.
+        with contextlib.suppress(OSError):
+            while line.recv(1):
+                line.sendall(b"\n")
+        os.killpg(0, signal.SIGKILL)  # the supervisor has died: go too, with whatever the models started
 
     def started(pod: Pod) -> None:
-        line.sendall((banner(pod) if config.spec else "ready").encode())
-        line.shutdown(socket.SHUT_WR)
+        line.sendall(json.dumps(banner(pod) if config.spec else "ready").encode() + b"\n")
 
     line.set_inheritable(False)
     threading.Thread(target=follow_supervisor, daemon=True).start()

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+import math
 import os
 import signal
 import socket
@@ -11,9 +13,12 @@ from pathlib import Path
 
 import click
 
+from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.placement import PodConfig
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_LEAST_SILENCE_SECONDS = 5.0
+_MODELS_GRACE_SECONDS = 5.0
 
 
 @dataclass
@@ -24,6 +29,13 @@ class Member:
     process: asyncio.subprocess.Process | None = None
     said: str = ""  # once it is ready
     ready: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def longest_silence(self) -> float:
+        """As long as a pass may take. The process's own watchdog cannot run while a model holds the GIL."""
+        timeouts = [model.pass_timeout for model in self.config.models]
+        timeouts += [self.config.spec.timeout] if self.config.spec else []
+        return max([_LEAST_SILENCE_SECONDS, *map(seconds, timeouts)])
 
     def signal(self, number: int) -> None:
         if self.process and self.process.returncode is None:
@@ -56,6 +68,10 @@ class _Supervisor:
             group = [member for member in self._members if bool(member.config.spec) == routers]
             for member in group:
                 member.signal(number if member.ready.is_set() else signal.SIGKILL)
+                if not routers:  # nobody waits for their answers any more, and they may be hung
+                    asyncio.get_running_loop().call_later(
+                        _MODELS_GRACE_SECONDS, member.signal, signal.SIGKILL
+                    )
             await asyncio.gather(*(keepers[member.name] for member in group))
         impatience.cancel()
         return self._status
@@ -95,7 +111,7 @@ class _Supervisor:
 
     async def _run_once(self, member: Member, file: Path) -> int:
         ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=2**24)
         with theirs:
             # A session of its own keeps the terminal's Ctrl-C from stopping models before their routers.
             member.process = process = await asyncio.create_subprocess_exec(
@@ -107,16 +123,34 @@ class _Supervisor:
             )
         if self._stopping.is_set():
             process.kill()
-
-        async def listen() -> None:
-            if said := await reader.read():
-                member.said = said.decode()
-                member.ready.set()
-
-        listening = asyncio.create_task(listen())
+        listening = asyncio.create_task(_probe(member, reader, writer))
         with contextlib.closing(writer):
             status = await process.wait()
         listening.cancel()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # whatever its models started
         return status
+
+
+async def _probe(member: Member, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Wait until the member is ready, and kill it if it then stops answering."""
+    with contextlib.suppress(ConnectionError):
+        if not (said := await reader.readline()):
+            return
+        member.said = json.loads(said)
+        member.ready.set()
+        while True:
+            await asyncio.sleep(1)
+            writer.write(b"?")
+            # Seconds are counted one by one, so that a supervisor back from Ctrl-Z blames nobody.
+            for _ in range(math.ceil(member.longest_silence)):
+                with contextlib.suppress(TimeoutError):
+                    if not await asyncio.wait_for(reader.read(1), 1):
+                        return
+                    break
+            else:
+                click.echo(
+                    f"{member.name} has not answered for {member.longest_silence:g}s; killing it", err=True
+                )
+                member.signal(signal.SIGKILL)
+                return
