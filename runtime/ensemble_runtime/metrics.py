@@ -19,6 +19,9 @@ BYTES_IN_FLIGHT = Gauge("ensemble_in_flight_bytes", "Bytes charged to the reques
 
 # In the graph.
 STEP_SECONDS = _duration("step", "Time that a step took, its queueing included.", "step")
+STEP_FAILURES = Counter(
+    "ensemble_step_failures_total", "Steps that failed or timed out.", ["step", "outcome"]
+)
 ABSENT = Counter("ensemble_absent_members_total", "Results combined without a member.", ["step", "member"])
 COMPARED = Counter("ensemble_compared_rows_total", "Sampled rows that a member answered.", ["step", "member"])
 DISAGREED = Counter(

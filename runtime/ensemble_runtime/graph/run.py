@@ -9,7 +9,7 @@ import asyncio
 import time
 from functools import partial
 
-from ensemble_runtime import tracing
+from ensemble_runtime import metrics, tracing
 from ensemble_runtime.errors import DeadlineError, ServingError, UnavailableError, as_serving_error
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import fit_empty
@@ -139,7 +139,7 @@ class Run:
             return
         self._stop(name)
         if error is not None:
-            self._settle(name, as_serving_error(error).within(f"step {name!r}"))
+            self._fail(name, as_serving_error(error))
         else:
             self._settle(name, answer.result() if matched is None else Partial(matched, answer.result()))
 
@@ -148,8 +148,11 @@ class Run:
         if isinstance(node, CombineNode):
             self._advance(node, late=True)
         else:
-            error = DeadlineError(f"step {node.name!r}: no answer within its {node.timeout:g}s")
-            self._settle(node.name, error)
+            self._fail(node.name, DeadlineError(f"no answer within its {node.timeout:g}s"))
+
+    def _fail(self, name: str, error: ServingError) -> None:
+        metrics.STEP_FAILURES.labels(name, error.kind).inc()
+        self._settle(name, error.within(f"step {name!r}"))
 
     def _respond(self) -> None:
         sent = self._route.streams if self._call.emit else ()

@@ -7,6 +7,7 @@ Nothing is measured unless someone is looking.
 import asyncio
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from prometheus_client import REGISTRY
@@ -19,36 +20,43 @@ from ensemble_runtime.spec.wiring import source_of
 
 _FRESH_SECONDS, _WINDOW_SECONDS = 0.5, 10.0
 _OF_MODELS = ("ensemble_batch_rows_sum", "ensemble_batch_rows_count", "ensemble_busy_seconds_total")
-_FAILURES = ("model", "overloaded", "unavailable", "deadline")
+_FAILURES = ("model", "overloaded", "unavailable", "deadline")  # an invalid request is its sender's fault
+_HERE = ""
 
-Series: TypeAlias = tuple[str, ...]  # a sample's name, then the values of its labels in the order of theirs
-Reading: TypeAlias = dict[str, dict[Series, float]]  # by replica's address; "" is this process
+Series: TypeAlias = tuple[str, frozenset[tuple[str, str]]]  # a sample's name and labels
+Reading: TypeAlias = tuple[float, dict[str, dict[Series, float]]]  # when, and the samples by address
+Figures: TypeAlias = dict[str, Any]  # `health` (ok, degraded or down), and what graph.js lists
 
 
 class Live:
     def __init__(self, pod: Pod, boxes: list[Box]) -> None:
         self._pod, self._boxes = pod, boxes
-        self._history: deque[tuple[float, Reading]] = deque()
+        self._history: deque[Reading] = deque()
         self._turn = asyncio.Lock()
 
-    async def figures(self) -> list[dict[str, Any]]:
-        """For each box: `health` (ok, degraded or down), and its figures. Rates are a second."""
-        history = self._history
+    async def figures(self) -> list[Figures]:
+        history, service = self._history, self._pod.config.service
         async with self._turn:  # however many look, the replicas are asked twice a second at most
             if not history or time.monotonic() - history[-1][0] >= _FRESH_SECONDS:
-                reading = await self._read()
-                history.append((time.monotonic(), reading))
+                history.append(await self._read())
             while history[-1][0] - history[0][0] > _WINDOW_SECONDS:
                 history.popleft()
-        rates = rates_of(list(history))
-        return [self._box(box, rates) for box in self._boxes]
+        window, endpoint = Window(history), self._pod.endpoints.get(service)
+        nodes = endpoint.graph.plan.nodes if endpoint else ()
+        planned = {node.name for node in nodes if not isinstance(node, AbsentNode)}
+        request, response = _ends(service, window, endpoint is not None)
+        steps = [
+            (_combine if box.kind == "combine" else _call)(box, window, box.name in planned)
+            for box in self._boxes[1:-1]
+        ]
+        return [request, *steps, response]
 
     async def _read(self) -> Reading:
         addresses = [replica.address for pool in self._pod.pools for replica in pool.active]
-        found = await scrape(addresses, _OF_MODELS) | {"": list(REGISTRY.collect())}
-        return {
+        found = await scrape(addresses, _OF_MODELS) | {_HERE: list(REGISTRY.collect())}
+        return time.monotonic(), {
             address: {
-                (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+                (sample.name, frozenset(sample.labels.items())): sample.value
                 for family in families
                 for sample in family.samples
                 if "le" not in sample.labels
@@ -56,72 +64,86 @@ class Live:
             for address, families in found.items()
         }
 
-    def _box(self, box: Box, rates: dict[Series, float]) -> dict[str, Any]:
-        def rate(name: str, *labels: str) -> float:
-            return rates.get((f"ensemble_{name}", *labels), 0.0)
 
-        def mean(name: str, label: str) -> float | None:
-            count = rate(f"{name}_count", label)
-            return rate(f"{name}_sum", label) / count if count else None
+class Window:
+    """Some readings, as rates. Each process counts from the first to the last time that it answered."""
 
-        service = self._pod.config.service
-        if box.kind in ("request", "response"):
-            failures = sum(rate("requests_total", service, outcome) for outcome in _FAILURES)
-            health = "down" if service not in self._pod.endpoints else "degraded" if failures else "ok"
-            if box.kind == "request":
-                requests = sum(
-                    v for key, v in rates.items() if key[:2] == ("ensemble_requests_total", service)
-                )
-                return {"health": health, "requests": requests}
-            answers, seconds = (
-                rate("requests_total", service, "ok"),
-                mean("request_duration_seconds", service),
-            )
-            return {"health": health, "answers": answers, "failures": failures, "seconds": seconds}
+    def __init__(self, readings: Sequence[Reading]) -> None:
+        self._newest = readings[-1][1][_HERE]
+        self._rates: defaultdict[Series, float] = defaultdict(float)
+        for address in {address for _, found in readings for address in found}:
+            answers = [(at, found[address]) for at, found in readings if address in found]
+            (start, before), (end, after) = answers[0], answers[-1]
+            for series, value in after.items() if end > start else ():
+                grown = value - before.get(series, 0.0)
+                self._rates[series] += (grown if grown >= 0 else value) / (end - start)  # or it restarted
 
-        figures: dict[str, Any] = {"health": "ok" if self._is_planned(box) else "down"}
-        if box.kind == "combine":
-            figures["members"] = []
-            for member in dict.fromkeys(source_of(reference).step for reference in box.references):
-                compared = rate("compared_rows_total", member, box.name)
-                differs = rate("disagreeing_rows_total", member, box.name) / compared if compared else None
-                absent = rate("absent_members_total", member, box.name)
-                figures["members"].append({"name": member, "differs": differs, "absent": absent})
-                if absent and figures["health"] == "ok":
-                    figures["health"] = "degraded"
-            return figures
-        figures["seconds"] = mean("step_duration_seconds", box.name)
-        if box.model is None:
-            return figures | {"calls": rate("step_duration_seconds_count", box.name)}
-        replicas = REGISTRY.get_sample_value("ensemble_replicas", {"model": box.model}) or 0
-        return figures | {
-            "health": "ok" if replicas else "down",
-            "rows": rate("batch_rows_sum", box.model),
-            "batch": mean("batch_rows", box.model),
-            "replicas": replicas,
-            "busy": rate("busy_seconds_total", box.model) / replicas if replicas else None,
+    def now(self, name: str, **labels: str) -> float:
+        return self._newest.get(_series(name, labels), 0.0)
+
+    def rate(self, name: str, **labels: str) -> float:
+        return self._rates.get(_series(name, labels), 0.0)
+
+    def ratio(self, part: str, whole: str, **labels: str) -> float | None:
+        return self.rate(part, **labels) / total if (total := self.rate(whole, **labels)) else None
+
+    def mean(self, histogram: str, **labels: str) -> float | None:
+        return self.ratio(f"{histogram}_sum", f"{histogram}_count", **labels)
+
+    def failures(self, name: str, **labels: str) -> float:
+        return sum(self.rate(name, outcome=outcome, **labels) for outcome in _FAILURES)
+
+
+def _series(name: str, labels: dict[str, str]) -> Series:
+    return f"ensemble_{name}", frozenset(labels.items())
+
+
+def _health(up: bool, trouble: float) -> str:
+    return "down" if not up else "degraded" if trouble else "ok"
+
+
+def _ends(service: str, window: Window, up: bool) -> tuple[Figures, Figures]:
+    failures = window.failures("requests_total", model=service)
+    request = {
+        "health": _health(up, window.rate("requests_total", model=service, outcome="overloaded")),
+        "requests": window.rate("request_duration_seconds_count", model=service),
+    }
+    return request, {
+        "health": _health(up, failures),
+        "answers": window.rate("requests_total", model=service, outcome="ok"),
+        "failures": failures,
+        "seconds": window.mean("request_duration_seconds", model=service),
+    }
+
+
+def _call(box: Box, window: Window, planned: bool) -> Figures:
+    failures = window.failures("step_failures_total", step=box.name)
+    seconds = window.mean("step_duration_seconds", step=box.name)
+    if box.model is None:
+        calls = window.rate("step_duration_seconds_count", step=box.name)
+        return {"health": _health(planned, failures), "calls": calls, "seconds": seconds}
+    replicas = window.now("replicas", model=box.model)
+    return {
+        "health": _health(replicas > 0, failures),
+        "rows": window.rate("batch_rows_sum", model=box.model),
+        "seconds": seconds,
+        "batch": window.mean("batch_rows", model=box.model),
+        "busy": window.rate("busy_seconds_total", model=box.model) / replicas if replicas else None,
+        "replicas": replicas,
+    }
+
+
+def _combine(box: Box, window: Window, planned: bool) -> Figures:
+    names = list(dict.fromkeys(source_of(reference).step for reference in box.references))
+    absent = {name: window.rate("absent_members_total", step=box.name, member=name) for name in names}
+    members = [
+        {
+            "name": name,
+            "absent": absent[name],
+            "differs": window.ratio(
+                "disagreeing_rows_total", "compared_rows_total", step=box.name, member=name
+            ),
         }
-
-    def _is_planned(self, box: Box) -> bool:
-        endpoint = self._pod.endpoints.get(self._pod.config.service)
-        nodes = endpoint.graph.plan.nodes if endpoint else ()
-        return any(node.name == box.name and not isinstance(node, AbsentNode) for node in nodes)
-
-
-def rates_of(history: list[tuple[float, Reading]]) -> dict[Series, float]:
-    """Growth a second, summed over the processes, each between the first and last time that it answered."""
-    first: dict[str, tuple[float, dict[Series, float]]] = {}
-    last: dict[str, tuple[float, dict[Series, float]]] = {}
-    for at, reading in history:
-        for address, values in reading.items():
-            first.setdefault(address, (at, values))
-            last[address] = at, values
-    rates: defaultdict[Series, float] = defaultdict(float)
-    for address, (end, after) in last.items():
-        start, before = first[address]
-        for series, value in after.items() if end > start else ():
-            earlier = before.get(series, 0.0)
-            rates[series] += (value - earlier if value >= earlier else value) / (
-                end - start
-            )  # or it restarted
-    return rates
+        for name in names
+    ]
+    return {"health": _health(planned, sum(absent.values())), "members": members}
