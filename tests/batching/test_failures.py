@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from ensemble_runtime.batching import rows
@@ -78,3 +80,9 @@ async def test_an_overloaded_batch_is_not_retried():
     front = batcher(model := Stub(failing(OverloadedError("full"), 1)))
     answers = await results(ask(front, [1]), ask(front, [2]))
     assert ([type(answer) for answer in answers], len(model.seen)) == ([OverloadedError] * 2, 1)
+
+
+async def test_a_model_that_cancels_itself_fails_its_callers_at_once(looptime):
+    front = batcher(Stub(failing(asyncio.CancelledError(), 1)))
+    assert [type(answer) for answer in await results(ask(front, [1]))] == [ModelError]
+    assert looptime == 1

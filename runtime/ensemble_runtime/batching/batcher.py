@@ -192,6 +192,8 @@ class Batcher:
         seconds = self._loop.time() - batch.started
         if answer.cancelled():
             self._pace.passed(max(seconds, self._pace.seconds), count, batch.backlog)
+            for entry, _, _ in batch.parts:  # they have all left, unless the model cancelled itself
+                self._fail(entry, ModelError("the model's work was cancelled"))
             return
         try:
             outputs = answer.result()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 from collections.abc import Mapping
 
 import aiohttp
@@ -10,7 +11,7 @@ from ensemble_runtime import metrics
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
-from ensemble_runtime.errors import NotFoundError, UnavailableError, listed
+from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
@@ -28,6 +29,8 @@ from ensemble_runtime.spec.placement import PodConfig
 from ensemble_runtime.spec.service import Spec
 from ensemble_runtime.spec.step import Step
 from ensemble_runtime.spec.wiring import steps_of
+
+log = logging.getLogger(__name__)
 
 
 class Pod:
@@ -75,7 +78,12 @@ class Pod:
             await self._load()
             while True:
                 self._changed.clear()
-                self._assemble()
+                try:
+                    self._assemble()
+                except LoadError as error:
+                    if not self.started.is_set():
+                        raise
+                    log.error("serving on without a model that has arrived and does not fit: %s", error)
                 await self._changed.wait()
 
     async def _load(self) -> None:
