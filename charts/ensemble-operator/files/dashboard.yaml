@@ -1,0 +1,75 @@
+# The Grafana dashboard's panels, three to a row. templates/monitoring-dashboard.yaml makes JSON of them,
+# and fills in $chosen, the selected service, and $window.
+- title: Requests, by outcome
+  unit: reqps
+  queries:
+    "{{outcome}}": sum by (outcome) (rate(ensemble_requests_total{$chosen}[$window]))
+- title: Request latency
+  unit: s
+  queries:
+    median: histogram_quantile(0.5, sum by (le) (rate(ensemble_request_duration_seconds_bucket{$chosen}[$window])))
+    99th percentile: histogram_quantile(0.99, sum by (le) (rate(ensemble_request_duration_seconds_bucket{$chosen}[$window])))
+- title: Replicas
+  description: The most that any router can call.
+  unit: none
+  queries:
+    "{{model}}": max by (model) (ensemble_replicas{$chosen})
+- title: Step latency, 99th percentile
+  description: Queues, the network and passes together.
+  unit: s
+  queries:
+    "{{step}}": histogram_quantile(0.99, sum by (step, le) (rate(ensemble_step_duration_seconds_bucket{$chosen}[$window]))) >= 0
+- title: Queue wait, 99th percentile
+  description: A model in its own pod has one queue in the router and one in that pod.
+  unit: s
+  queries:
+    "{{model}} in {{role}}": histogram_quantile(0.99, sum by (model, role, le) (rate(ensemble_queue_duration_seconds_bucket{$chosen}[$window])))
+- title: Pass time, 99th percentile
+  unit: s
+  queries:
+    "{{model}}": histogram_quantile(0.99, sum by (model, le) (rate(ensemble_pass_duration_seconds_bucket{$chosen}[$window])))
+- title: Rows a batch
+  unit: none
+  queries:
+    "{{model}}": >-
+      sum by (model) (rate(ensemble_batch_rows_sum{$chosen}[$window]))
+      / sum by (model) (rate(ensemble_batch_rows_count{$chosen}[$window]))
+- title: Queued rows
+  unit: none
+  queries:
+    "{{model}}": sum by (model) (ensemble_queued_rows{$chosen})
+- title: Busy time
+  description: The share of the time that a model's instances spend in passes.
+  unit: percentunit
+  queries:
+    "{{model}}": avg by (model) (rate(ensemble_busy_seconds_total{$chosen}[$window]))
+- title: Padding
+  description: The share of what a model computes that is padding. Either of its two queues may add some.
+  unit: percentunit
+  queries:
+    "{{model}}": >-
+      sum by (model) (rate(ensemble_padding_positions_total{$chosen}[$window]))
+      / max by (model) (sum by (model, role) (rate(ensemble_batched_positions_total{$chosen}[$window])))
+- title: Disagreement with the ensemble
+  description: A member that almost never disagrees adds little to the others.
+  unit: percentunit
+  queries:
+    "{{member}} in {{step}}": >-
+      sum by (step, member) (rate(ensemble_disagreeing_rows_total{$chosen}[$window]))
+      / sum by (step, member) (rate(ensemble_compared_rows_total{$chosen}[$window]))
+- title: Answers without a member
+  unit: reqps
+  queries:
+    "{{member}} in {{step}}": sum by (step, member) (rate(ensemble_absent_members_total{$chosen}[$window]))
+- title: Failed steps
+  unit: ops
+  queries:
+    "{{step}}: {{outcome}}": sum by (step, outcome) (rate(ensemble_step_failures_total{$chosen}[$window]))
+- title: GPU memory
+  unit: bytes
+  queries:
+    "{{pod}} {{device}}": max by (pod, device) (ensemble_gpu_memory_bytes{$chosen})
+- title: Request bytes in flight
+  unit: bytes
+  queries:
+    "{{pod}}": max by (pod) (ensemble_in_flight_bytes{$chosen, role="router"})

@@ -1,0 +1,15 @@
+{{- with .Values.monitoring.alerts }}
+{{- if .enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: {{ include "ensemble.name" $ }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ merge dict $.Values.monitoring.labels (include "ensemble.labels" $ | fromYaml) | toJson }}
+spec:
+  groups:
+    - name: ensemble-serving
+      rules:
+        {{- $.Files.Get "files/alerts.yaml" | replace "$window" .window | replace "$for" .for | fromYamlArray | toYaml | nindent 8 }}
+{{- end }}
+{{- end }}

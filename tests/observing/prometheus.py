@@ -1,0 +1,79 @@
+"""A real Prometheus, set up as the Prometheus Operator would from the chart's objects."""
+
+import contextlib
+import re
+import subprocess
+
+import httpx
+import psutil
+import yaml
+
+from tests.serving import eventually
+from tests.tools import program
+
+
+def selects(monitor, pod):
+    labels, selector = pod["metadata"]["labels"], monitor["spec"]["selector"]
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    expressions = selector.get("matchExpressions", [])
+    return (
+        selector.get("matchLabels", {}).items() <= labels.items()
+        and all(each["operator"] == "Exists" and each["key"] in labels for each in expressions)
+        and endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
+    )
+
+
+def job(monitor, pods):
+    """`pods` has the name, pod template and URL of each; the monitor selects among them."""
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    targets = [
+        {
+            "targets": [url.removeprefix("http://")],
+            "labels": {"namespace": "shop", "pod": name}
+            | {
+                "__meta_kubernetes_pod_label_" + re.sub(r"\W", "_", key): value
+                for key, value in template["metadata"]["labels"].items()
+            },
+        }
+        for name, template, url in pods
+        if selects(monitor, template)
+    ]
+    return {
+        "job_name": monitor["metadata"]["name"],
+        "scrape_interval": endpoint["interval"],
+        "static_configs": targets,
+        "relabel_configs": [
+            {"source_labels": rule["sourceLabels"], "target_label": rule["targetLabel"]}
+            for rule in endpoint.get("relabelings", [])
+        ],
+        # What a local router repeats of its models; in a cluster it does not.
+        "metric_relabel_configs": [{"source_labels": ["replica"], "regex": ".+", "action": "drop"}],
+    }
+
+
+@contextlib.contextmanager
+def prometheus(folder, jobs, rules):
+    """Gives a function that calls its API."""
+    (folder / "rules.yaml").write_text(yaml.safe_dump(rules["spec"]))
+    config = {
+        "global": {"evaluation_interval": "250ms"},
+        "rule_files": ["rules.yaml"],
+        "scrape_configs": jobs,
+    }
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    command = [program("prometheus"), "--web.listen-address=127.0.0.1:0", "--log.level=warn"]
+    with subprocess.Popen(command, cwd=folder) as process:
+        try:
+            sockets = psutil.Process(process.pid).net_connections
+            [port] = eventually(lambda: [s.laddr.port for s in sockets() if s.status == "LISTEN"])
+            with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=30) as http:
+                eventually(lambda: http.get("/-/ready").is_success)
+
+                def api(path, **parameters):
+                    reply = http.get(f"/api/v1/{path}", params=parameters)
+                    assert reply.is_success, reply.text
+                    return reply.json()["data"]
+
+                yield api
+        finally:
+            process.kill()

@@ -1,0 +1,193 @@
+"""The chart's monitors, alerts and dashboard, on a Prometheus that scrapes a sick service and a well one."""
+
+import contextlib
+import json
+import math
+import re
+import subprocess
+import time
+
+import numpy as np
+import prometheus_client
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from ensemble_operator import metrics as operator_metrics
+from ensemble_runtime import metrics
+from ensemblectl.main import main
+from tests.observing.load import calling, paused
+from tests.observing.prometheus import job, prometheus
+from tests.serving import eventually, python_model, serve, service
+from tests.tools import ROOT, program
+
+WINDOW = "3s"
+SAME = "def predict(x):\n    assert x.min() >= 0\n    return x"
+CONTRARY = "def predict(x):\n    return x[:, ::-1] / 2"
+SLOW = "import time\ndef predict(x):\n    time.sleep(0.05)\n    return x"
+# There is no GPU to measure here, so this model reports a figure itself.
+ON_A_GPU = f"from ensemble_runtime import metrics\nmetrics.GPU_MEMORY.labels('cuda:0').set(4096)\n{SAME}"
+LENGTHS = {"x": "FP32 batch length"}, {"y": "FP32 batch length"}
+
+
+def rendered(*settings):
+    command = [program("helm"), "template", "ops", ROOT / "charts/ensemble-operator"]
+    text = subprocess.check_output(command + [f"--set={setting}" for setting in settings])
+    return [each for each in yaml.safe_load_all(text) if each]
+
+
+@pytest.fixture(scope="module")
+def chart():
+    settings = [f"{part}.enabled=true" for part in ("podMonitor", "alerts", "dashboard")]
+    settings += [
+        "podMonitor.interval=250ms",
+        f"alerts.window={WINDOW}",
+        "alerts.for=500ms",
+        "labels.release=p",
+    ]
+    objects = rendered(*(f"monitoring.{setting}" for setting in settings))
+    return lambda kind: [each for each in objects if each["kind"] == kind]
+
+
+@pytest.fixture(scope="module")
+def dashboard(chart):
+    [text] = chart("ConfigMap")[0]["data"].values()
+    return json.loads(text)
+
+
+def sick_service():
+    beside = {"colocateWith": "same", "expose": True}
+    models = [
+        python_model("same", ON_A_GPU, expose=True),
+        python_model("contrary", CONTRARY, colocateWith="router"),
+        python_model("gone", SAME),
+        python_model("slow", SLOW, batching={"maxBatchSize": 1, "maxQueuedRows": 40}, **beside),
+        python_model("padded", SAME, *LENGTHS, batching={"maxQueueDelay": "1s", "maxBatchSize": 2}, **beside),
+    ]
+    models[-1]["inputs"][0]["padValue"] = 0
+    members = ["same", "contrary", "gone"]
+    steps = [{"name": name, "model": name} for name in members]
+    steps.append({"name": "all", "combine": {"method": "mean", "of": members, "minMembers": 2}})
+    return service({"models": models, "steps": steps}, "sick")
+
+
+def pods_of(manifest, served, folder):
+    """Each process, with the pod template that the operator would have run it from."""
+    (file := folder / f"{served.name}.yaml").write_text(yaml.safe_dump(manifest, default_style='"'))
+    for each in yaml.safe_load_all(CliRunner().invoke(main, ["render", str(file)]).stdout):
+        if each["kind"] == "Deployment":
+            name = each["spec"]["template"]["metadata"]["labels"]["ensembleserving.io/model"]
+            yield (
+                f"{served.name}-{name}",
+                each["spec"]["template"],
+                served.replicas.get(f"{name}-0", served.url),
+            )
+
+
+@pytest.fixture(scope="module")
+def api(chart, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    manifests = sick_service(), service({"models": [python_model("m", SAME, colocateWith="router")]}, "well")
+    with contextlib.ExitStack() as stack:
+        sick, well = (stack.enter_context(serve(each, split=each is manifests[0])) for each in manifests)
+        pods = [*pods_of(manifests[0], sick, folder), *pods_of(manifests[1], well, folder)]
+
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(operator_metrics.CONDITION)
+        stack.callback(operator_metrics.CONDITION.clear)
+        for name, stalled in (("sick", 1), ("well", 0)):
+            operator_metrics.CONDITION.labels("shop", name, "Stalled").set(stalled)
+            operator_metrics.CONDITION.labels("shop", name, "Available").set(1)
+        operator, _ = prometheus_client.start_http_server(0, "127.0.0.1", registry)
+        stack.callback(operator.shutdown)
+        pods.append(
+            ("operator", chart("Deployment")[0]["spec"]["template"], f"127.0.0.1:{operator.server_port}")
+        )
+
+        stack.enter_context(paused(sick.process.pid))  # so that the member is not replaced
+        sick.member("gone-0").kill()
+        jobs = [job(monitor, pods) for monitor in chart("PodMonitor")]
+        api = stack.enter_context(prometheus(folder, jobs, chart("PrometheusRule")[0]))
+
+        def call(served, x, model=None):
+            return lambda: served.infer({"x": np.float32(x)}, model=model)
+
+        calls = [call(well, [[1, 0]]), call(sick, [[1, 0]]), call(sick, [[-1, 0]], "same")]
+        calls += [call(sick, [[1, 0]] * 20, "slow")] * 4
+        calls += [call(sick, [[1] * length], "padded") for length in (4, 5)]
+        stack.enter_context(calling(*calls, pause=0.1))
+        eventually(lambda: time.sleep(0.2) or len(api("query", query="up")["result"]) == len(pods))
+        yield api
+
+
+def test_nothing_is_rendered_unless_it_is_asked_for():
+    assert not {each["kind"] for each in rendered()} & {"PodMonitor", "PrometheusRule", "ConfigMap"}
+
+
+def test_the_monitor_looks_where_the_operator_does_and_each_object_has_the_given_labels(chart):
+    narrow = rendered("monitoring.podMonitor.enabled=true", "watchNamespaces={a,b}")
+    narrow = [each["spec"].get("namespaceSelector") for each in narrow if each["kind"] == "PodMonitor"]
+    assert narrow == [{"matchNames": ["a", "b"]}, None]
+    assert chart("PodMonitor")[0]["spec"]["namespaceSelector"] == {"any": True}
+    for kind in ("PodMonitor", "PrometheusRule", "ConfigMap"):
+        assert {each["metadata"]["labels"]["release"] for each in chart(kind)} == {"p"}
+    assert chart("ConfigMap")[0]["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
+def test_every_metric_is_on_the_dashboard(dashboard):
+    defined = [
+        value for name, value in vars(metrics).items() if name.isupper() and hasattr(value, "describe")
+    ]
+    assert defined and [m for m in defined if m.describe()[0].name not in str(dashboard["panels"])] == []
+
+
+def test_every_alert_fires_for_the_sick_service_and_none_for_the_well_one(api, chart):
+    names = {rule["alert"] for rule in chart("PrometheusRule")[0]["spec"]["groups"][0]["rules"]}
+    fired = set()
+
+    def all_have_fired():
+        time.sleep(0.2)
+        for alert in api("alerts")["alerts"]:
+            assert "shop/sick" in alert["annotations"]["summary"] and "<" not in str(alert["annotations"])
+            if alert["state"] == "firing":
+                fired.add(alert["labels"]["alertname"])
+        return fired == names
+
+    eventually(all_have_fired)
+    assert api("query", query='ensemble_requests_total{ensemble="well", outcome="ok"} > 0')["result"]
+
+
+def test_every_panel_has_data_and_the_ratios_are_right(api, dashboard):
+    def shown(target):
+        """By legend, as Grafana would fill the query and the legend in."""
+        query = target["expr"].replace("$__rate_interval", WINDOW)
+        series = api("query", query=query.replace("$namespace", "shop").replace("$ensemble", "sick"))[
+            "result"
+        ]
+        return {
+            re.sub(r"{{(\w+)}}", lambda m, s=s: s["metric"][m[1]], target["legendFormat"]): float(
+                s["value"][1]
+            )
+            for s in series
+            if math.isfinite(float(s["value"][1]))
+        }
+
+    panels = {
+        panel["title"]: [eventually(lambda t=target: shown(t)) for target in panel["targets"]]
+        for panel in dashboard["panels"]
+    }
+    assert panels["Replicas"] == [{"same": 1, "contrary": 1, "gone": 0, "slow": 1, "padded": 1}]
+    assert panels["Rows a batch"][0]["padded"] == pytest.approx(2, rel=0.2)
+    assert panels["Padding"] == [{"padded": pytest.approx(0.1, abs=0.03)}]
+    assert panels["Disagreement with the ensemble"] == [
+        {"same in all": 0, "contrary in all": pytest.approx(1)}
+    ]
+
+
+def test_the_dashboards_menus_offer_each_service(api, dashboard):
+    offered = {}
+    for variable in dashboard["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
+        match = {"match[]": series.replace("$namespace", "shop")}
+        offered[variable["name"]] = api(f"label/{label}/values", **match)
+    assert offered == {"namespace": ["shop"], "ensemble": ["sick", "well"]}
