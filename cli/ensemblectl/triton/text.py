@@ -27,6 +27,13 @@ def _mapping(dumper: yaml.SafeDumper, fields: dict[str, Any]) -> yaml.Node:
     return node
 
 
+def _list(dumper: yaml.SafeDumper, items: list[Any]) -> yaml.Node:
+    return dumper.represent_sequence(
+        "tag:yaml.org,2002:seq", items, not any(isinstance(i, dict) for i in items)
+    )
+
+
+_Dumper.add_representer(list, _list)
 _Dumper.add_representer(str, _string)
 _Dumper.add_representer(dict, _mapping)
 

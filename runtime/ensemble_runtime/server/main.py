@@ -70,12 +70,6 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _trim_heap() -> None:
-    """Give back what importing and loading have freed, which the setting above would keep."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 async def _serve(config: PodConfig, started: Callable[[Pod], None], late: bool) -> None:
     pod, loop = Pod(config), asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -93,7 +87,6 @@ async def _serve(config: PodConfig, started: Callable[[Pod], None], late: bool) 
 
             finishers.append(await servers.enter_async_context(grpc_server.listening(pod)))
         await pod.started.wait()
-        _trim_heap()
         started(pod)
 
     async with servers, ports, asyncio.TaskGroup() as group:

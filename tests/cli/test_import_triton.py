@@ -1,0 +1,258 @@
+import warnings
+
+import numpy as np
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from ensemblectl.main import main
+from tests.serving import serve
+
+ENSEMBLE = """
+name: "ensemble_model"
+platform: "ensemble"
+max_batch_size: 8
+input [ { name: "RAW" data_type: TYPE_FP32 dims: [ 4 ] } ]
+output [ { name: "y", data_type: TYPE_FP32, dims: [ 3 ] }, { name: "BEST" data_type: TYPE_INT64 dims: 1 } ]
+ensemble_scheduling {
+  step [
+    {  # out of order, as Triton allows
+      model_name: "post_process" model_version: -1
+      input_map { key: "INPUT__0" value: "logits" }
+      output_map { key: "probs__0" value: "y" }
+      output_map { key: "best__1" value: "BEST" }
+    },
+    {
+      model_name: "Preprocess" model_version: -1
+      input_map { key: "raw" value: "RAW" }
+      output_map { key: "OUTPUT__0" value: "scaled" }
+    },
+    {
+      model_name: "net" model_version: -1
+      input_map { key: "features" value: "scaled" }
+      output_map { key: "scores" value: "logits" }
+    }
+  ]
+}
+"""
+PRE = """
+backend: "pytorch"
+max_batch_size: 8
+input [ { name: "raw" data_type: TYPE_FP32 dims: [ 4 ] } ]
+output [ { name: "OUTPUT__0" data_type: TYPE_FP32 dims: [ 4 ] } ]
+instance_group [ { kind: KIND_CPU } ]
+"""
+NET = """
+platform: "onnxruntime_onnx"
+max_batch_size: 16
+input [ { name: "features" data_type: TYPE_FP32 dims: [ 4 ] } ]
+output [ { name: "scores" data_type: TYPE_FP32 dims: [ 3 ] } ]
+dynamic_batching { preferred_batch_size: [ 4, 8 ] max_queue_delay_microseconds: 100 }
+instance_group [ { count: 2, kind: KIND_CPU } ]
+"""
+POST = """
+platform: "pytorch_libtorch"
+max_batch_size: 8
+input [ { name: "INPUT__0" data_type: TYPE_FP32 dims: [ 3 ] } ]
+output [
+  { name: "best__1" data_type: TYPE_INT64 dims: [ 1 ] reshape: { shape: [ ] } },
+  { name: "probs__0" data_type: TYPE_FP32 dims: [ 3 ] label_filename: "labels.txt" }
+]
+instance_group [ { kind: KIND_CPU } ]
+"""
+WEIGHTS = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
+
+
+def add(root, name, config, file=None, versions=(1,)):
+    for version in versions:
+        (root / name / str(version)).mkdir(parents=True)
+        if file:
+            (root / name / str(version) / file).touch()
+    (root / name / "config.pbtxt").write_text(config)
+
+
+@pytest.fixture
+def root(tmp_path):
+    add(root := tmp_path / "models", "ensemble_model", ENSEMBLE)
+    add(root, "Preprocess", PRE, "model.pt")
+    add(root, "net", NET, "model.onnx", versions=(2, 10))
+    add(root, "post_process", POST, "model.pt")
+    (root / "post_process/labels.txt").write_bytes(b"no\r\ny\r\n1e3\r\n")
+    return root
+
+
+def cli(*words):
+    return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+
+
+def imported(root, *words):
+    """The services and the notes. Whatever is printed must pass `check`."""
+    result = cli("import-triton", root, *words)
+    assert result.exit_code == 0, result.output
+    (manifest := root.parent / "service.yaml").write_text(result.stdout)
+    assert (checked := cli("check", manifest)).exit_code == 0, checked.output
+    return {s["metadata"]["name"]: s["spec"] for s in yaml.safe_load_all(result.stdout)}, result.stderr
+
+
+def net_with(root, more, config=NET):
+    (root / "net/config.pbtxt").write_text(config + more)
+    services, notes = imported(root, "--model", "net")
+    return services["net"]["models"][0], notes
+
+
+def test_a_three_step_repository_gives_the_answers_of_the_plain_models(root):
+    import onnx.parser
+    import torch
+
+    class Pre(torch.nn.Module):
+        def forward(self, raw):
+            return raw / 255 - 0.5
+
+    class Post(torch.nn.Module):
+        def forward(self, logits):
+            return logits.softmax(1), logits.argmax(1)
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(Pre()).save(root / "Preprocess/1/model.pt")
+        torch.jit.script(Post()).save(root / "post_process/1/model.pt")
+    graph = "net (float[N, 4] features) => (float[N, 3] scores) { scores = MatMul(features, w) }"
+    net = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    net.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
+    onnx.save(net, root / "net/10/model.onnx")
+
+    _, notes = imported(root)
+    assert (
+        notes
+        == "note: ensemble_model: callers must now ask for 'ensemble-model', since a name is a DNS label\n"
+    )
+    raw = np.random.default_rng(1).uniform(0, 255, (20, 4)).astype(np.float32)
+    probs, best = Post()(Pre()(torch.from_numpy(raw)) @ torch.from_numpy(WEIGHTS))
+    with serve(root.parent / "service.yaml") as served:
+        outputs = served.infer({"RAW": raw})
+        assert served.http.get(served.model_url).json()["outputs"][0]["labels"] == ["no", "y", "1e3"]
+    np.testing.assert_allclose(outputs["y"], probs, atol=1e-6)
+    assert outputs["BEST"].tolist() == best[:, None].tolist()
+
+
+def test_batching_and_instances_are_translated(root):
+    net, notes = net_with(root, "")
+    assert net["batching"] == {"maxBatchSize": 16, "maxQueueDelay": "100us", "preferredBatchSizes": [4, 8]}
+    assert (net["instances"], net["inputs"][0]["shape"], notes) == (2, ["batch", 4], "")
+    net, notes = net_with(root, "instance_group { count: 3 kind: KIND_GPU gpus: [0, 1] }")
+    assert (net["gpus"], net["instances"], net["replicas"]) == (1, 3, 2)
+    assert "not translated: instance_group { count: 2 kind: KIND_CPU }" in notes
+
+
+@pytest.mark.parametrize(
+    ("policy", "version", "told"),
+    [
+        ("latest { num_versions: 1 }", 10, ""),
+        ("specific { versions: 2 }", 2, ""),
+        ("all {}", 10, "serve 2, 10"),
+    ],
+)
+def test_the_version_policy_picks_the_file(root, policy, version, told):
+    net, notes = net_with(root, f"version_policy {{ {policy} }}")
+    assert net["uri"] == str(root / f"net/{version}/model.onnx")
+    assert told in notes if told else not notes
+
+
+def test_a_step_may_pin_a_version_and_uri_says_where_pods_find_it(root):
+    (root / "ensemble_model/config.pbtxt").write_text(
+        ENSEMBLE.replace('"net" model_version: -1', '"net" model_version: 2')
+    )
+    services, _ = imported(root, "--uri", "s3://bucket/models/")
+    assert services["ensemble-model"]["models"][1]["uri"] == "s3://bucket/models/net/2/model.onnx"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "response_cache { enable: true }",
+        "optimization { cuda { graphs: true } }",
+        "model_transaction_policy { decoupled: true }",
+        'parameters { key: "threads" value { string_value: "2\\nkind: x" } }',
+        'model_warmup { name: "w" batch_size: 1 }',
+    ],
+)
+def test_a_setting_that_is_not_translated_is_named(root, setting):
+    _, notes = net_with(root, setting)
+    assert notes == f"note: net: not translated: {setting}\n"
+    assert f"# net: not translated: {setting}" in (root.parent / "service.yaml").read_text()
+
+
+def test_parts_of_translated_sections_are_named_too(root):
+    config = NET.replace("100 }", "100 preserve_ordering: true }").replace(
+        '"features"', '"features" optional: true'
+    )
+    _, notes = net_with(root, "", config)
+    assert 'input { name: "features" optional: true }' in notes
+    assert "dynamic_batching { preserve_ordering: true }" in notes
+
+
+def test_a_stateful_model_is_never_batched(root):
+    net, notes = net_with(root, "sequence_batching {}", NET.partition("dynamic_batching")[0])
+    assert net["inputs"][0]["shape"] == ["rows", 4]
+    assert "not translated: sequence_batching" in notes
+
+
+@pytest.mark.parametrize(
+    ("backend", "told"), [("python", "execute() of words/1/model.py"), ("tensorrt", "to ONNX")]
+)
+def test_a_model_that_cannot_run_as_it_is_gets_its_signature_and_what_to_port(root, backend, told):
+    tensors = 'input { name: "TEXT" data_type: TYPE_STRING dims: -1 } '
+    tensors += 'output { name: "n" data_type: TYPE_INT32 dims: 1 }'
+    add(root, "words", f'backend: "{backend}" {tensors}', "model.py" if backend == "python" else "model.plan")
+    services, notes = imported(root)
+    (words,) = services["words"]["models"]
+    assert words["inputs"] == [{"name": "TEXT", "datatype": "BYTES", "shape": [-1]}]
+    assert told in words["code"]
+    assert "words: TO PORT" in notes
+
+
+def test_an_onnx_model_needs_no_configuration(root):
+    (root / "net/config.pbtxt").unlink()
+    services, _ = imported(root, "--model", "net")
+    assert services["net"]["models"] == [
+        {"name": "net", "uri": str(root / "net/10/model.onnx"), "format": "onnx"}
+    ]
+
+
+def test_an_ensemble_within_an_ensemble_is_flattened_and_shares_its_models(root):
+    steps = [
+        f'step {{ model_name: "ensemble_model" input_map {{ key: "RAW" value: "{side}" }} '
+        f'output_map {{ key: "y" value: "{side}_y" }} }}'
+        for side in "ab"
+    ]
+    tensors = 'input [{name: "a"}, {name: "b"}] output [{name: "a_y"}, {name: "b_y"}]'
+    add(root, "both", f'platform: "ensemble" {tensors} ensemble_scheduling {{ {" ".join(steps)} }}')
+    (spec,) = imported(root)[0].values()
+    assert [step["model"] for step in spec["steps"]].count("net") == 2
+    assert [m["name"] for m in spec["models"] if "uri" in m] == ["preprocess", "net", "post-process"]
+    assert spec["outputs"] == {"a_y": "post-process.probs__0", "b_y": "post-process-2.probs__0"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "told"),
+    [
+        (
+            "max_batch_size",
+            "max_batch",
+            'config.pbtxt:4:1 : Message type "inference.ModelConfig" has no field',
+        ),
+        ('model_name: "net"', 'model_name: "nett"', "has no model 'nett'"),
+        ('"net" model_version: -1', '"net" model_version: 3', "no folder for version 3"),
+        ('model_name: "net"', 'model_name: "ensemble_model"', "calls itself"),
+        ('key: "raw" value: "RAW"', 'key: "raw" value: "ROW"', "gives the tensor 'ROW'"),
+        ('key: "raw" value: "RAW"', 'key: "raw" value: "logits"', "form a cycle"),
+    ],
+)
+def test_a_broken_repository_gets_a_message(root, old, new, told):
+    (root / "ensemble_model/config.pbtxt").write_text(ENSEMBLE.replace(old, new))
+    result = cli("import-triton", root, "--model", "ensemble_model")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert told in result.stderr
+
+
+def test_the_folder_of_one_model_is_not_a_repository(root):
+    assert "is not a model repository" in cli("import-triton", root / "net").stderr

@@ -1,0 +1,178 @@
+import asyncio
+import socket
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from ensemble_runtime import AsyncClient, Client
+from ensemble_runtime.errors import (
+    DeadlineError,
+    InvalidError,
+    ModelError,
+    NotFoundError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from tests.protocol.zoo import ROWS_A_PASS, zoo
+from tests.serving import eventually, serve
+
+KEY = "open sesame"
+ROWS = np.arange(20, 20 + 3 * 10, dtype=np.float32).reshape(10, 3)
+
+
+@pytest.fixture(scope="module")
+def served():
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": {"k": KEY}}
+    with serve([zoo(auth={"secretName": "keys"}), secret]) as running:
+        yield running
+
+
+@pytest.fixture
+def client(served):
+    with Client(served.url, key=KEY, concurrency=4) as opened:
+        yield opened
+
+
+def joined(slices):
+    assert sorted(piece.row_offset for piece in slices) == list(range(0, len(ROWS), ROWS_A_PASS))
+    return np.concatenate([piece["y"] for piece in sorted(slices, key=lambda piece: piece.row_offset)])
+
+
+def test_importing_the_clients_loads_no_framework_and_nothing_of_the_server():
+    code = (
+        "import sys, ensemble_runtime; assert not {'numpy', 'httpx'} & sys.modules.keys();"
+        "from ensemble_runtime import AsyncClient, Client; print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"aiohttp", "pydantic", "grpc", "google.protobuf", "torch", "prometheus_client"}
+
+
+def test_arrays_come_back_writable_with_the_rest_of_the_response(client):
+    outputs = client.infer("test", {"x": ROWS[::2].astype(">f4")}, id="r-1")
+    outputs["y"] /= 2
+    assert np.array_equal(outputs["y"], ROWS[::2])
+    assert (outputs.id, list(outputs.parameters), client.models()[0]) == ("r-1", ["revision"], "test")
+
+
+def test_plain_values_take_the_models_datatypes(client):
+    assert client.infer("test", {"x": [1, 2, 3]})["y"].tolist() == [[2, 4, 6]]
+    assert client.infer("bytes", {"x": "naïve"})["y"].tolist() == [["naïve".encode()]]
+    assert client.infer("bytes", {"x": np.array([["a", "bc"]])})["y"].tolist() == [[b"a", b"bc"]]
+    assert client.infer("uint64", {"x": [[1, 2**64 - 1]]})["y"].tolist() == [[1, 2**64 - 1]]
+    assert client.infer("bool", {"x": [[]]})["y"].shape == (1, 0)
+    outputs = client.infer("pair", {"a": [5.0], "b": [2], "scale": 3}, outputs=["sum"])
+    assert {name: array.tolist() for name, array in outputs.items()} == {"sum": [21]}
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        ("int8", [[1.9]]),
+        ("int8", [[300]]),
+        ("uint64", [[-1]]),
+        ("int64", [[2**63]]),
+        ("int64", [[float("nan")]]),
+        ("fp16", [[70000]]),
+        ("fp32", [["1.5"]]),
+        ("fp32", [[None]]),
+        ("fp32", [[True]]),
+        ("fp32", [[1, 2], [3]]),
+        ("bool", [[2]]),
+        ("bytes", [[1]]),
+        ("fp32", np.ones((1, 1), np.complex64)),
+        ("fp32", np.ones((1, 1), np.float64)),
+    ],
+)
+def test_a_value_that_would_change_is_refused(client, model, x):
+    with pytest.raises(InvalidError, match="'x'"):
+        client.infer(model, {"x": x})
+
+
+def test_errors_are_typed(served, client, tmp_path):
+    with pytest.raises(NotFoundError):
+        client.infer("../nobody?", {"x": ROWS})
+    with pytest.raises(ModelError, match="unlucky"):
+        client.submit("test", {"x": [13, 0, 0]}).result()
+    with pytest.raises(DeadlineError, match="deadline passed"):
+        client.infer("gate", {"folder": str(tmp_path)}, parameters={"timeout": 1000})
+    with (
+        Client(served.url, key=KEY, timeout=0.05) as hasty,
+        pytest.raises(DeadlineError, match="client's timeout"),
+    ):
+        hasty.infer("gate", {"folder": np.array([str(tmp_path)])})
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with Client(f"127.0.0.1:{unused.getsockname()[1]}") as lost, pytest.raises(UnavailableError):
+            lost.models()
+    with pytest.raises(TypeError, match="output"):
+        client.infer("test", {"x": ROWS}, output=["y"])
+
+
+def test_the_key_comes_from_the_environment_unless_one_is_given(served, monkeypatch):
+    monkeypatch.setenv("ENSEMBLE_KEY", f"{KEY}\n")
+    with Client(served.url) as right, Client(served.url, key="wrong") as wrong:
+        assert right.metadata("test")["name"] == "test"
+        with pytest.raises(UnauthorizedError):
+            wrong.infer("test", {"x": ROWS})
+
+
+def test_submit_copies_its_inputs_and_each_future_gets_its_own_answer(client):
+    buffer, futures = np.zeros((1, 3), np.float32), []
+    for n in range(100, 200):
+        buffer[:] = n
+        futures.append(client.submit("test", {"x": buffer}))
+    assert [future.result()["y"][0, 0] for future in futures] == list(range(200, 400, 2))
+
+
+def test_submit_keeps_as_many_in_flight_as_asked_and_waits_once_as_many_are_queued(client, tmp_path):
+    folders, futures = [tmp_path / str(n) for n in range(9)], []
+
+    def submit_all():
+        for folder in folders:
+            folder.mkdir()
+            futures.append(client.submit("gate", {"folder": str(folder)}))
+
+    (caller := threading.Thread(target=submit_all)).start()
+    eventually(lambda: len(list(tmp_path.glob("*/entered"))) == 4 and folders[-1].exists())
+    assert len(futures) == 8
+    for folder in folders:
+        (folder / "open").touch()
+    caller.join()
+    assert [future.result()["y"][0] for future in futures] == list(map(bytes, folders))
+
+
+def test_a_stream_yields_slices_and_raises_a_late_error(client):
+    assert np.array_equal(joined(list(client.stream("test", {"x": ROWS}))), ROWS * 2)
+    stream = client.stream("test", {"x": np.float32([[1, 1, 1]] * 10 * ROWS_A_PASS + [[13, 0, 0]])})
+    assert next(stream).row_offset == 0
+    with pytest.raises(ModelError, match="unlucky"):
+        list(stream)
+
+
+def test_an_abandoned_stream_does_not_spoil_the_next_call(client):
+    stream = client.stream("test", {"x": np.ones((1000, 3), np.float32)})
+    next(stream)
+    stream.close()
+    assert np.array_equal(client.infer("test", {"x": ROWS})["y"], ROWS * 2)
+
+
+async def test_the_async_client_does_the_same(served):
+    async with AsyncClient(served.url, key=KEY, concurrency=4) as client:
+        assert (await client.models())[0] == "test"
+        answers = await asyncio.gather(*(client.submit("test", {"x": [n, 0, 0]}) for n in range(20, 40)))
+        assert [outputs["y"][0, 0] for outputs in answers] == list(range(40, 80, 2))
+        assert np.array_equal(joined([piece async for piece in client.stream("test", {"x": ROWS})]), ROWS * 2)
+        with pytest.raises(InvalidError, match="missing input"):
+            await client.infer("test", {})
+
+
+async def test_cancelling_an_async_call_stops_its_work(served, tmp_path):
+    async with AsyncClient(served.url, key=KEY) as client:
+        task = client.submit("gate", {"folder": str(tmp_path)})
+        await asyncio.to_thread(eventually, (tmp_path / "entered").exists)
+        task.cancel()
+        await asyncio.to_thread(eventually, (tmp_path / "cancelled").exists)
+        assert np.array_equal((await client.infer("test", {"x": ROWS}))["y"], ROWS * 2)
