@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup tools demo lint format test test-cluster bench bench-all chaos generate constraints clean
+.PHONY: help setup tools demo lint format test test-cluster test-gpu bench bench-all chaos generate constraints clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' Makefile
@@ -40,6 +40,10 @@ test: tools ## Run every test that needs no cluster
 
 test-cluster: tools ## Build the images and test on a real one-node cluster (needs root)
 	hack/test-cluster $(ARGS)
+
+test-gpu: setup ## Run the GPU tests and the GPU benchmark (needs a CUDA device)
+	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/python -m benchmarks.gpu
 
 bench: setup ## Measure the tabular ensemble beside Triton (needs wrk and iproute2)
 	benchmarks/compare tabular-split-triton
