@@ -1,6 +1,7 @@
 """Keras 3, on its torch backend."""
 
 import os
+import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -27,8 +28,11 @@ def load(setup: Setup) -> Loaded:
             "another model has imported Keras on a backend other than torch; do not colocate them"
         )
     device = device_of(setup).type
+    path = setup.file(".keras", ".h5")
+    if path.suffix == ".keras" and not zipfile.is_zipfile(path):  # Keras would call it "not found"
+        raise LoadError(f"{path.name!r} is not a whole Keras archive; it is corrupt, or was cut short")
     with keras.device(device):
-        model = keras.saving.load_model(setup.file(".keras", ".h5"), compile=False, safe_mode=True)
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
     graph = getattr(model, "_functional", None) or model  # a Sequential model holds its graph inside
     found, convention = _described(graph) if getattr(graph, "inputs", None) else (None, "keywords")
     signature = signature_of(setup.model, found)

@@ -1,0 +1,173 @@
+import asyncio
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+from prometheus_client import REGISTRY
+
+from ensemble_runtime.errors import InvalidError, ModelError
+from ensemble_runtime.models.runner import Pace
+from tests.models.loading import floats, load, run
+from tests.serving import python_model
+
+X = floats(8, 2)
+
+
+@pytest.fixture
+def serving(monkeypatch):
+    """Loads a function of the test's own as a model."""
+
+    async def load_function(function, name="m", **fields):
+        monkeypatch.setitem(sys.modules, "under_test", types.SimpleNamespace(predict=function))
+        return await load(python_model(name, "from under_test import predict", **fields))
+
+    return load_function
+
+
+async def test_a_model_may_write_to_its_inputs_and_reuse_its_output_buffer(serving):
+    buffer = np.zeros((32, 2), np.float32)
+
+    def predict(x):
+        x *= 2
+        buffer[: len(x)] = x
+        return buffer[: len(x)]
+
+    runner = await serving(predict)
+    shared = np.ndarray(X.shape, np.float32, b"\0" + X.tobytes(), offset=1)  # read-only and unaligned
+    first = await run(runner, x=shared)
+    await run(runner, x=-X)
+    np.testing.assert_array_equal(first["y"], 2 * X)
+    np.testing.assert_array_equal(shared, X)
+
+
+@pytest.mark.parametrize("kind", [ValueError, SystemExit, StopIteration])
+async def test_what_a_model_raises_reaches_its_caller_but_not_the_log(serving, caplog, kind):
+    def predict(x):
+        if x.min() < 0:
+            raise kind(f"bad value {x.min()}")
+        return x
+
+    runner = await serving(predict)
+    for _ in range(3):
+        with pytest.raises(ModelError, match=f"^model 'm': {kind.__name__}: bad value -1234.0$"):
+            await run(runner, x=np.float32([[-1234, 0]]))
+    assert caplog.text.count(f"failed with {kind.__name__}") == 1
+    assert "in predict" in caplog.text
+    assert "1234" not in caplog.text
+    np.testing.assert_array_equal((await run(runner, x=abs(X)))["y"], abs(X))
+
+
+async def test_a_model_may_call_a_request_invalid(serving):
+    def predict(x):
+        raise InvalidError("not a postcode")
+
+    with pytest.raises(InvalidError, match="model 'm': not a postcode"):
+        await run(await serving(predict), x=X)
+
+
+async def test_a_cancelled_pass_that_has_not_started_is_never_run(serving):
+    seen, release = [], threading.Event()
+
+    def predict(x):
+        release.wait()
+        seen.append(x.item())
+        return x
+
+    runner = await serving(predict, inputs={"x": "INT64 1"}, outputs={"y": "INT64 1"})
+    first, second, third = (run(runner, x=[n]) for n in (1, 2, 3))
+    second.cancel()
+    release.set()
+    await asyncio.gather(first, third)
+    assert seen == [1, 3]
+
+
+async def test_cancelling_reaches_an_async_function(serving):
+    started, cancelled = asyncio.Event(), asyncio.Event()
+
+    async def predict(x):
+        started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            cancelled.set()
+
+    answer = run(await serving(predict, inputs={"x": "INT64 1"}, outputs={"y": "INT64 1"}), x=[1])
+    await started.wait()
+    answer.cancel()
+    await asyncio.wait_for(cancelled.wait(), 10)
+
+
+async def test_instances_run_at_the_same_time(serving):
+    everyone = threading.Barrier(3, timeout=10)
+    shapes = {"inputs": {"x": "INT64 1"}, "outputs": {"y": "INT64 1"}}
+    runner = await serving(lambda x: [everyone.wait()], instances=3, **shapes)
+    answers = await asyncio.gather(*(run(runner, x=[0]) for _ in range(runner.passes)))
+    assert sorted(answer["y"].item() for answer in answers) == [0, 1, 2]
+
+
+async def test_running_out_of_memory_halves_the_pass_and_is_remembered(serving):
+    passes = []
+
+    def predict(x):
+        passes.append(len(x))
+        if len(x) > 4:
+            raise MemoryError
+        return 2 * x
+
+    runner = await serving(predict)
+    passes.clear()
+    for _ in range(2):
+        np.testing.assert_array_equal((await run(runner, x=X))["y"], 2 * X)
+    assert passes == [8, 4, 4, 4, 4]
+
+
+async def test_one_row_that_exhausts_memory_does_not_shrink_later_passes(serving):
+    passes = []
+
+    def predict(x):
+        passes.append(len(x))
+        if (x == 99).any():
+            raise MemoryError
+        return x
+
+    runner = await serving(predict)
+    with pytest.raises(ModelError, match="MemoryError"):
+        await run(runner, x=np.float32([*X[1:], [99, 99]]))
+    await run(runner, x=X)
+    assert passes[-1] == 8
+
+
+async def test_metrics_count_served_passes_and_not_the_warm_up(serving):
+    runner = await serving(lambda x: x, name="counted", instances=2)
+    await run(runner, x=X)
+    await run(runner, x=X[:3])
+
+    def sample(name):
+        return REGISTRY.get_sample_value(f"ensemble_{name}", {"model": "counted"})
+
+    assert (sample("batch_rows_count"), sample("batch_rows_sum")) == (2, 11)
+    assert sample("busy_seconds_total") == pytest.approx(sample("pass_duration_seconds_sum") / 2)
+
+
+async def test_python_never_runs_on_the_event_loop_however_quick(serving):
+    threads = set()
+    runner = await serving(lambda x: threads.add(threading.current_thread()) or x)
+    for _ in range(20):
+        await run(runner, x=X)
+    assert threading.current_thread() not in threads
+
+
+def test_only_sizes_that_were_reliably_quick_count_as_short():
+    pace = Pace()
+    for _ in range(20):
+        pace.note(1000, 0.0002)
+    assert pace.is_short(1000)
+    assert not pace.is_short(4000)
+    pace.note(1000, 0.002)
+    assert pace.is_short(1000)
+    pace.note(1000, 0.1)
+    for _ in range(100):
+        pace.note(1000, 0.0002)
+    assert not pace.is_short(1000)

@@ -1,0 +1,62 @@
+import logging
+
+import numpy as np
+import pytest
+
+from tests.models.loading import described, load, run, tensor
+from tests.serving import python_model
+
+
+def returning(result, *shapes, **fields):
+    return python_model("m", f"import numpy as np\ndef predict(x): return {result}", *shapes, **fields)
+
+
+@pytest.mark.parametrize(
+    ("result", "shape"),
+    [
+        ("x - x.mean(0)", "FP32 batch 2"),
+        ("x / x.max()", "FP32 batch 3 224 224"),
+        ("x + 0.01 * x.mean()", "FP32 batch length"),
+        ("x.cumsum(0)", "INT64 batch"),
+        ("x[::-1]", "INT64 batch 16"),
+        ("x * x.shape[1]", "FP16 2 batch 8"),
+        ("x + x[1, 0] * 0", "FP32 batch 2"),
+    ],
+)
+async def test_a_model_whose_rows_affect_each_other_is_served_unbatched(result, shape, caplog):
+    runner = await load(returning(result, {"x": shape}, {"y": shape}))
+    assert not runner.signature.batched
+    assert "m is served unbatched, because its rows affect each other" in caplog.text
+
+
+async def test_rows_are_checked_even_where_a_pass_takes_only_one():
+    runner = await load(returning("x - x.mean(0)", batching={"maxBatchSize": 1}))
+    assert described(runner.signature.inputs) == {"x": "FP32 [rows, 2]"}
+
+
+@pytest.mark.parametrize(
+    "result", ["x * 2", "x * (1 + 1e-6 * len(x))", "x * np.nan", "x + np.random.rand(*x.shape)"]
+)
+async def test_rounding_and_randomness_are_not_taken_for_dependence(result):
+    assert (await load(returning(result))).signature.batched
+
+
+async def test_a_model_that_refuses_made_up_inputs_keeps_its_promise(caplog):
+    caplog.set_level(logging.INFO)
+    runner = await load(returning("x if x.min() > 5 else 1 / 0"))
+    assert runner.signature.batched
+    assert "refused made-up inputs (model 'm': ZeroDivisionError" in caplog.text
+
+
+async def test_a_model_without_batch_is_never_probed():
+    code = "calls = []\ndef predict(x):\n    calls.append(x)\n    return [len(calls)]"
+    runner = await load(python_model("m", code, {"x": "FP32 1"}, {"y": "INT64 1"}))
+    assert (await run(runner, x=np.float32([0])))["y"] == [1]
+
+
+@pytest.mark.parametrize(("result", "padded"), [("x.sum(1)", ("length",)), ("x.mean(1)", ())])
+async def test_a_model_that_padding_would_change_is_batched_but_not_padded(result, padded):
+    model = returning(result, None, {"y": "FP32 batch"})
+    runner = await load(model, inputs=[tensor("x", "batch", "length", padValue=0)])
+    assert runner.signature.batched
+    assert runner.signature.padded_dims == padded
