@@ -78,7 +78,8 @@ def reading(inputs):
             "spec.steps[1].inputs: this belongs on the members' steps",
         ),
         (
-            f"steps: [{A}, {{name: j, combine: {{method: fallback, of: [a]}}, when: {{tensor: a, equals: 1}}}}]",
+            f"steps: [{A}, {{name: j, combine: {{method: fallback, of: [a]}}, "
+            "when: {tensor: a, equals: 1}}]",
             "spec.steps[1].when: this belongs on the members' steps",
         ),
     ],
@@ -99,7 +100,8 @@ def test_a_model_that_nothing_calls_is_refused():
     [
         (
             reading("{x: s.prbs}"),
-            "step 't': inputs.x: 's' has no output 'prbs'; did you mean 'probs'? The choices are 'probs', 'top'",
+            "step 't': inputs.x: 's' has no output 'prbs'; did you mean 'probs'? "
+            "The choices are 'probs', 'top'",
         ),
         (reading("{x: s}"), "step 't': inputs.x: 's' has the outputs 'probs', 'top'; name one of them"),
         (reading("{x: s.top, z: s.top}"), "step 't': inputs.z: the model has no such input"),
