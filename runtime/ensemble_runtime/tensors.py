@@ -102,7 +102,7 @@ def _split_strings(name: str, count: int, data: memoryview) -> list[bytes]:
         values.append(bytes(data[start:at]))
     if len(values) != count or at != len(data):
         raise InvalidError(
-            f"tensor {name!r:.80}: expected {count} BYTES elements, each a 4-byte length and that many bytes, "
-            f"but the {len(data)} bytes that came do not divide so"
+            f"tensor {name!r:.80}: expected {count} BYTES elements, each a 4-byte length and that many "
+            f"bytes, but the {len(data)} bytes that came do not divide so"
         )
     return values

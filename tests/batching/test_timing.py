@@ -84,8 +84,8 @@ async def test_what_would_miss_its_deadline_is_refused_at_once_and_the_rest_is_a
     admitted = []
     with pytest.raises(OverloadedError, match="past the deadline"):
         for _ in range(100):
-            admitted.append(ask(front, [1], seconds=3.5))
-    urgent = ask(front, [1], seconds=3.5, priority=1)
+            admitted.append(ask(front, [1], seconds=3.9))
+    urgent = ask(front, [1], seconds=3.9, priority=1)
     assert await results(urgent, *admitted[:-1]) == [[2]] * 12
     assert looptime == 4
 

@@ -31,6 +31,8 @@ from ensemble_runtime.servable import Answer, Call, Servable
 from ensemble_runtime.tensors import Tensors
 
 _KNOWN_LAYOUTS = 4096
+# Under overload the queue grows until it refuses. At the whole deadline, half of its calls would be late.
+_TRUSTED = 0.8
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -119,10 +121,12 @@ class Batcher:
         waiting = self._queue.rows + count
         if waiting > self.policy.max_queued_rows:
             raise OverloadedError(f"the queue is full, with {self._queue.rows} rows; try again shortly")
+        seconds_left *= _TRUSTED
         if (waiting + 1) * self._pace.seconds > seconds_left:
             ahead = self._queue.rows_ahead(rank, count)
             wait = self._pace.wait(ahead + count, len(self._running), self.passes)
-            if ahead and wait > seconds_left:
+            # A place in the very next batch is free. Refusing it would leave the passes nearly empty.
+            if ahead and ahead + count > self.max_rows and wait > seconds_left:
                 raise OverloadedError(f"the queue is {wait:.2f}s long, past the deadline; try again shortly")
 
     def _wake(self) -> None:

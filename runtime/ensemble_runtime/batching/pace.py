@@ -21,7 +21,8 @@ class Pace:
 
     def wait(self, rows: int, running: int, passes: int) -> float:
         """Seconds until `rows` waiting rows have been answered."""
-        return math.ceil((running + math.ceil(rows / self._fill)) / passes) * self.seconds
+        # Not rounded up to whole rounds: passes that overlap end one after another, not together.
+        return max((running + math.ceil(rows / self._fill)) / passes, 1) * self.seconds
 
     def cost(self, positions: int, seconds: float) -> None:
         """Fit seconds = fixed + slope * positions to the passes, forgetting the old ones."""

@@ -114,8 +114,6 @@ class Server(web.Server):
         super().__init__(handler, request_factory=self._request, handler_cancellation=True)
         self._activity = activity
         self.open: dict[_Connection, None] = {}
-        # The rest of the descriptors are for links, gRPC and the models' files.
-        self._most = min(limits.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
         self._sweep()
 
     def __call__(self) -> web.RequestHandler:
@@ -128,9 +126,11 @@ class Server(web.Server):
     def admit(self, connection: _Connection) -> None:
         """At the limit, those that have kept us waiting longest make room; many at once, to sort seldom."""
         self.open[connection] = None
-        if len(self.open) > self._most:
+        # The rest of the descriptors are for links, gRPC and the models' files.
+        most = min(limits.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
+        if len(self.open) > most:
             waiting = sorted((c for c in self.open if not c.computing), key=lambda c: -c.waited)
-            for stale in waiting[: 1 + self._most // 16]:
+            for stale in waiting[: 1 + most // 16]:
                 stale.drop()
 
     def _sweep(self) -> None:
