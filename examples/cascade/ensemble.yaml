@@ -15,5 +15,5 @@ spec:
     - {name: big-3, model: big-3}
     - name: full
       combine: {method: mean, of: [big-1, big-2, big-3]}
-      when: {tensor: small.probs, maxBelow: 0.95}
+      when: {tensor: small.probs, maxBelow: 0.98}
     - {name: best, combine: {method: fallback, of: [full, small]}}

@@ -23,7 +23,7 @@ def test_only_doubtful_digits_reach_the_big_models_and_the_answers_are_those_of_
         .detach()
         for name in ("small", "big-1", "big-2", "big-3")
     )
-    doubtful = small.amax(1, keepdim=True) < 0.95
+    doubtful = small.amax(1, keepdim=True) < 0.98
     assert 0 < doubtful.sum() < len(pixels) / 2
     with serve(folder / "ensemble.yaml") as served:
         result = served.infer({"pixels": pixels})["probs"]
