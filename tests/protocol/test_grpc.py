@@ -51,6 +51,7 @@ def failure(call, *arguments, **keywords):
         (request(datatype="FLOAT"), "unknown datatype 'FLOAT'"),
         (request(shape=(-1, 3)), "sizes of 0 or more"),
         (request(shape=(2**40, 3)), "at most 2,147,483,648 elements"),
+        (request("bytes", "BYTES", (1, limits.STRINGS + 1), raw=[b""]), f"{limits.STRINGS:,}"),
         (request(shape=[1] * 33), "limit of 32"),
         (request(name="é" * 50_000, raw=[bytes(12)]), "unknown input"),
     ],

@@ -4,6 +4,7 @@ import json
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -75,7 +76,7 @@ def _top_labels(rows: Array, labels: Sequence[str], top: int) -> Iterator[str]:
         yield f"  ... and {len(rows) - _MOST_ROWS} more rows; see --json and --output"
 
 
-def _text(value: bytes) -> str:
+def _text(value: Any) -> str:
     try:
         return repr(value.decode())
     except UnicodeDecodeError:

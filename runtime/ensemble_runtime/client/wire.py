@@ -47,7 +47,9 @@ class Outputs(dict[str, Array]):
 
     def __init__(self, response: Response) -> None:
         # A view of the reply would be read-only and might not be aligned.
-        super().__init__({name: np.require(a, requirements="AW") for name, a in response.outputs.items()})
+        super().__init__(
+            {name: np.require(a, requirements=["A", "W"]) for name, a in response.outputs.items()}
+        )
         self.parameters, self.id = response.parameters, response.id
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.limits import MIB, RANK, TENSORS
+from ensemble_runtime.limits import MIB, TENSORS
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.protocol.schema import message
@@ -19,6 +19,7 @@ from ensemble_runtime.tensors import (
     Buffer,
     Tensors,
     check_header,
+    count_strings,
     from_bytes,
     strings,
     to_bytes,
@@ -72,12 +73,15 @@ def decode_request(envelope: Envelope) -> Request:
             f"expected raw_input_contents for each of {len(head.inputs)} inputs, but {len(raw)} came"
         )
     inputs: Tensors = {}
+    elements = 0
     for index, tensor in enumerate(head.inputs):
         name, datatype = tensor.name, tensor.datatype
         check_header(name, datatype, tensor.shape)
-        shape = tensor.shape[:RANK]
+        shape = list(tensor.shape)
         if name in inputs:
             raise InvalidError(f"tensor {name!r:.80} is given twice")
+        if datatype == "BYTES":
+            elements = count_strings(elements, shape)
         if not raw:
             inputs[name] = _typed(name, datatype, shape, tensor.contents)
         elif tensor.HasField("contents") and tensor.contents.ListFields():

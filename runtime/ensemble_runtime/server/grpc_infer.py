@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
-from typing import Any, TypeAlias
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self, TypeAlias
 
 import grpc
 
@@ -24,6 +24,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, bytes]"
 Headers: TypeAlias = dict[str, Any]
 
 _STREAM_REQUESTS = 256  # in flight on one stream; the next is not read until one has been answered
+_LONG_BYTES = 4 * limits.MIB
 _ERROR_BYTES = 2000  # it travels in a header, and clients drop a call whose headers pass 8 KiB
 
 
@@ -44,23 +45,15 @@ def text_of(error: ServingError) -> str:
 
 class Inference:
     def __init__(self, pod: Pod) -> None:
-        self._pod, self._activity = pod, pod.activity
+        self._pod = pod
         self._patience = max(pod.timeout + 1, limits.BODY_STALL_SECONDS)  # with a caller, for one message
         self._readers: set[asyncio.Task[None]] = set()
 
     async def unary(self, context: Context, headers: Headers) -> bytes:
-        activity, charged = self._activity, 0
-        activity.begin()
-        try:
-            activity.check_room(limits.REQUEST_OVERHEAD_BYTES)
-            data = await read(context, self._patience)
-            activity.charge(size := len(data) + limits.REQUEST_OVERHEAD_BYTES)
-            charged = size
-            endpoint, request = self._decode(protobuf.open_request(data))
+        with _Admission(self._pod) as admission:
+            self._pod.activity.check_room(limits.REQUEST_OVERHEAD_BYTES)
+            endpoint, request = await admission.admit(await read(context, self._patience))
             return protobuf.encode_response(await endpoint.infer(request, headers, context.time_remaining()))
-        finally:
-            activity.release(charged)
-            activity.end()
 
     async def stream(self, context: Context, headers: Headers) -> None:
         """Requests run together, and are answered in the order in which they came, as Triton's are."""
@@ -103,39 +96,62 @@ class Inference:
     async def _answer(
         self, context: Context, headers: Headers, data: bytes, earlier: asyncio.Task[None] | None
     ) -> None:
-        async def write(reply: bytes) -> None:
+        async def write(encode: Callable[..., bytes], *parts: Any) -> None:
             if earlier and not earlier.done():
                 await asyncio.wait([earlier])
             async with asyncio.timeout(self._patience):
-                await context.write(reply)
+                await context.write(encode(*parts))  # only now, so that no copy waits for its turn
 
-        activity, charged, request_id = self._activity, 0, ""
-        activity.begin()
-        try:
-            envelope = protobuf.open_request(data)
-            request_id = envelope.head.id
-            activity.charge(size := len(data) + limits.REQUEST_OVERHEAD_BYTES)
-            charged = size
-            async with contextlib.aclosing(
-                _responses(*self._decode(envelope), headers, context)
-            ) as responses:
-                async for response, last in responses:
-                    await write(protobuf.encode_streamed(response, last))
-        except (TimeoutError, grpc.aio.BaseError):
-            raise  # the caller has stopped reading, or has gone
-        except Exception as error:
-            await write(protobuf.encode_streamed_error(text_of(as_serving_error(error)), request_id))
-        finally:
-            activity.release(charged)
-            activity.end()
+        with _Admission(self._pod) as admission:
+            try:
+                responses = _responses(*await admission.admit(data), headers, context)
+                async with contextlib.aclosing(responses):
+                    async for response, last in responses:
+                        await write(protobuf.encode_streamed, response, last)
+            except (TimeoutError, grpc.aio.BaseError):
+                raise  # the caller has stopped reading, or has gone
+            except Exception as error:
+                await write(protobuf.encode_streamed_error, text_of(as_serving_error(error)), admission.id)
 
-    def _decode(self, envelope: protobuf.Envelope) -> tuple[Endpoint, Request]:
+
+class _Admission:
+    """One request's share of what the pod has in flight."""
+
+    def __init__(self, pod: Pod) -> None:
+        self._pod, self._charged, self.id = pod, 0, ""
+
+    def __enter__(self) -> Self:
+        self._pod.activity.begin()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pod.activity.release(self._charged)
+        self._pod.activity.end()
+
+    async def admit(self, data: bytes) -> tuple[Endpoint, Request]:
+        # A long message would hold up the loop, and is refused before it is parsed. A short one is parsed
+        # first, so that a refusal on a stream can say which request it is for.
+        activity, long = self._pod.activity, len(data) > _LONG_BYTES
+        size = len(data) + limits.REQUEST_OVERHEAD_BYTES
+        if long:
+            activity.check_room(size)
+        envelope = (
+            await asyncio.to_thread(protobuf.open_request, data) if long else protobuf.open_request(data)
+        )
+        self.id = envelope.head.id
         endpoint = self._pod.endpoint(envelope.head.model_name, envelope.head.model_version)
         try:
-            return endpoint, protobuf.decode_request(envelope)
+            activity.charge(size)
+            self._charged = size
+            decode = protobuf.decode_request
+            request = await asyncio.to_thread(decode, envelope) if long else decode(envelope)
         except ServingError as error:
             endpoint.refused(error)
             raise
+        if not envelope.raw:  # a typed integer is one byte on the wire and up to eight in a tensor
+            activity.hold(grown := sum(array.nbytes for array in request.inputs.values()))
+            self._charged += grown
+        return endpoint, request
 
 
 async def _responses(

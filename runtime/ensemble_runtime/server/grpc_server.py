@@ -25,7 +25,7 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    413: grpc.StatusCode.INVALID_ARGUMENT,  # unlike an overload, it is not worth sending again
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -72,7 +72,7 @@ async def listening(pod: Pod) -> AsyncIterator[Callable[[], Awaitable[None]]]:
 def _services(pod: Pod, inference: Inference) -> list[grpc.GenericRpcHandler]:
     def told(method: Callable[[Context, Headers], Awaitable[Any]], keyed: bool = True) -> Any:
         async def handle(_: object, context: Context) -> Any:
-            headers = dict(context.invocation_metadata() or ())
+            headers: Headers = dict(context.invocation_metadata() or ())
             try:
                 if keyed:
                     pod.keys.check(headers.get("authorization"))
