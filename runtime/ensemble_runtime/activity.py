@@ -43,18 +43,12 @@ class Activity:
         self.bytes -= size
 
     async def quiet(self, seconds: float) -> None:
-        """Return once nothing new has arrived for that long."""
-        loop = asyncio.get_running_loop()
-        seen, since = self._begun, loop.time()
-        while loop.time() - since < seconds:
-            await asyncio.sleep(_POLL_SECONDS)
-            if seen != self._begun:
-                seen, since = self._begun, loop.time()
-
-    async def finished(self) -> None:
-        # A whole poll with nothing in flight, which also gives the last replies time to leave.
-        while True:
+        """Return once nothing has been in flight for that long. Polls are counted, in case the loop stalls."""
+        polls = 0
+        while polls * _POLL_SECONDS < seconds:
             ended = self._ended
             await asyncio.sleep(_POLL_SECONDS)
-            if self._begun == ended:
-                return
+            polls = polls + 1 if self._begun == ended else 0
+
+    async def finished(self) -> None:
+        await self.quiet(_POLL_SECONDS)  # which gives the last replies time to leave

@@ -14,6 +14,7 @@ from ensemble_runtime.spec.manifest import Manifest, read_manifest
 from ensemble_runtime.spec.placement import Pod, PodConfig, config_of, pods_of
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 from ensemblectl.local import ports, volumes
+from ensemblectl.local.children import end_children
 from ensemblectl.local.split import Member, supervise
 
 
@@ -42,6 +43,7 @@ def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, sp
         for pod in pods_of(service):
             os.environ.update(_environment(pod))
         status = main(_whole(service).model_copy(update=common | public), lambda pod: click.echo(banner(pod)))
+    end_children(os.getpid())
     leave(status)
 
 

@@ -29,7 +29,7 @@ class _Plain(logging.Formatter):
         return super().format(record) + fields
 
 
-def _without_messages(record: logging.LogRecord) -> bool:
+def without_error_text(record: logging.LogRecord) -> bool:
     """asyncio reports a stray error with its text and the future's repr, which may quote a caller's data."""
     record.msg, record.args = record.getMessage().partition("\n")[0].partition("(")[0], ()
     if record.exc_info and record.exc_info[0]:
@@ -45,6 +45,6 @@ def configure(config: PodConfig) -> None:
     handler.setFormatter(_Plain(config) if config.local else _Json(config))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("ensemble_runtime").setLevel(logging.INFO)
-    logging.getLogger("asyncio").addFilter(_without_messages)
+    logging.getLogger("asyncio").addFilter(without_error_text)
     # aiohttp logs a malformed request with the bytes that were wrong, which may be a key or a tensor.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
