@@ -51,6 +51,10 @@ bench: setup ## Measure the tabular ensemble beside Triton (needs wrk and iprout
 bench-all: setup ## Measure every row of docs/performance.md beside its peer
 	benchmarks/compare all
 
+chaos: setup ## Run the long overload, fault, bad input, fuzz and soak tests (Linux; ARGS picks some)
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
 generate: setup ## Write the CRD and the field reference from the spec
 	$(BIN)/python -m ensemble_operator.crd
 	$(BIN)/python hack/reference.py > docs/reference.md

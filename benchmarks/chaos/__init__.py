@@ -1,1 +1,1 @@
-"""Overload, faults and bad input, against real processes. `make chaos` runs them long; tests/faults, short."""
+"""Overload, faults and bad input on real processes: long in `make chaos`, and short in tests/faults."""

@@ -29,6 +29,7 @@ class Case(NamedTuple):
     status: int
     says: str
     headers: dict[str, str] = {}
+    model: str = "test"
 
 
 def _many(item: bytes, size: int) -> bytes:
@@ -44,8 +45,8 @@ def _tensor(shape: object, data: bytes, datatype: str = "FP64") -> bytes:
     )
 
 
-def _binary(shape: list[int], datatype: str, size: int) -> bytes:
-    tensor = {"name": "x", "datatype": datatype, "shape": shape, "parameters": {"binary_data_size": size}}
+def _binary(shape: list[int], datatype: str, size: int, name: str = "x") -> bytes:
+    tensor = {"name": name, "datatype": datatype, "shape": shape, "parameters": {"binary_data_size": size}}
     return orjson.dumps({"inputs": [tensor]}).ljust(200) + bytes(size)
 
 
@@ -102,6 +103,13 @@ CASES = {
         lambda size: _tensor([size // 5 + 1], b"[%b]" % _many(b'"ab"', size), "BYTES"), 413, "2,097,152"
     ),
     "many binary strings": Case(lambda size: _binary([size // 4], "BYTES", size), 413, "2,097,152", _BINARY),
+    "a thin image that fills many tiles": Case(
+        lambda _: _binary([1, 200_000, 3], "FP32", 2_400_000, "image"),
+        400,
+        "pixels of tiles",
+        _BINARY,
+        "tile",
+    ),
     # Within every limit, so it is read in full before the model's signature refuses it.
     "a list for each value": Case(
         lambda size: _tensor([size // 4 + 1, 1], b"[%b]" % _many(b"[0]", size), "FP32"), 400, "but got FP32"
@@ -112,7 +120,8 @@ CASES = {
 @contextlib.contextmanager
 def capped(size: int) -> Iterator[Served]:
     """Past the cap an allocation fails, and the request with a 500."""
-    with serve(service({"models": [model()]})) as served:
+    tile = {"name": "tile", "uri": "builtin://tile", "options": {"size": 1000}, "expose": True}
+    with serve(service({"models": [model(), tile], "steps": [{"name": "one", "model": "victim"}]})) as served:
         process = psutil.Process(served.process.pid)
         most = process.memory_info().data + max(CAP * size, limits.BODY_BYTES + 96 * MIB)
         process.rlimit(psutil.RLIMIT_DATA, (most, most))
@@ -123,7 +132,7 @@ def refuse(served: Served, case: Case, body: bytes) -> float:
     """The seconds until the refusal, the upload included."""
     with contextlib.closing(HTTPConnection(served.url.removeprefix("http://"))) as http:
         started = time.perf_counter()
-        http.request("POST", f"/v2/models/{served.name}/infer", body, case.headers)
+        http.request("POST", f"/v2/models/{case.model}/infer", body, case.headers)
         reply = http.getresponse()
         seconds, text = time.perf_counter() - started, reply.read().decode()
     assert (reply.status, case.says in text, len(text) < 1000) == (case.status, True, True), text[:1000]

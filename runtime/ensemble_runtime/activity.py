@@ -43,7 +43,7 @@ class Activity:
         self.bytes -= size
 
     async def quiet(self, seconds: float) -> None:
-        """Return once nothing has been in flight for that long. Polls are counted, in case the loop stalls."""
+        """Return once nothing has been in flight for that long. Polls are counted: the loop may stall."""
         polls = 0
         while polls * _POLL_SECONDS < seconds:
             ended = self._ended

@@ -64,7 +64,7 @@ def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Ra
     try:
         if not 1 <= depth <= limits.RANK:
             raise ValueError(f"`data` is not a list, or nests deeper than {limits.RANK} levels")
-        if not math.prod(shape):
+        if 0 in shape:
             if bytes(data).translate(None, b"[], \t\r\n"):
                 raise ValueError("values came in place of none")
             return np.empty(shape, DTYPES[datatype])

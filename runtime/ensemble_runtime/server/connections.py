@@ -23,7 +23,7 @@ class _Connection(web.RequestHandler):
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             keepalive_timeout=limits.IDLE_CONNECTION_SECONDS,
             auto_decompress=False,  # it would inflate even a body that has been refused, and never yield
         )

@@ -89,10 +89,8 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
         whole = http.content.is_eof() and "Content-Encoding" not in http.headers
         body = http.content.read_nowait() if whole else await _read(activity, http)
         activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
-        charged, header_length = (
-            len(body) + limits.REQUEST_OVERHEAD_BYTES,
-            http.headers.get(rest.HEADER_LENGTH),
-        )
+        charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
+        header_length = http.headers.get(rest.HEADER_LENGTH)
         if header_length == "0":
             request = extensions.raw_request(endpoint.signature, body)
         elif len(body) <= _LONG_BYTES:
