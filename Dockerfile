@@ -6,13 +6,14 @@ ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE} AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
-# The lists of dependencies alone, so that no other edit reinstalls them.
+# The lists of dependencies alone, so that no other edit reinstalls them. Traces start at the router,
+# so `otel` is in both images.
 FROM base AS lists
 COPY pyproject.toml /
 RUN python -c "import tomllib; \
 project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
 extras = [r for name, extra in project['optional-dependencies'].items() if name != 'all' for r in extra]; \
-print(*project['dependencies'], sep='\n', file=open('/base.txt', 'w')); \
+print(*project['dependencies'], *project['optional-dependencies']['otel'], sep='\n', file=open('/base.txt', 'w')); \
 print(*extras, sep='\n', file=open('/extras.txt', 'w'))"
 
 FROM base AS package
@@ -29,12 +30,15 @@ FROM dependencies AS frameworks
 COPY --from=lists /extras.txt /requirements/
 RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/extras.txt
 
+# The uid has no entry in /etc/passwd, so libraries that ask for the user's name need $USER.
 FROM dependencies AS slim
 COPY --from=package /package /usr/local
 USER 65532:65532
+ENV USER=ensemble
 CMD ["ensemblectl", "--help"]
 
 FROM frameworks AS runtime
 COPY --from=package /package /usr/local
 USER 65532:65532
+ENV USER=ensemble
 CMD ["ensemblectl", "--help"]

@@ -1,35 +1,39 @@
-"""`ensemblectl render`: print the Kubernetes objects that the operator would make."""
+"""`ensemblectl render`."""
 
 import re
 from pathlib import Path
 
 import click
-import yaml
-
-from ensemble_operator import children
-from ensemble_operator.settings import Settings
-from ensemble_runtime.spec.manifest import read_manifest
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the one-letter words that kubectl, unlike PyYAML, reads as booleans."""
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yYnN]$"), list("yYnN"))
 
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--image", default=Settings().image, show_default=True, help="The routers' image.")
-@click.option("--runtime-image", default=Settings().runtime_image, show_default=True, help="The models'.")
-def render(file: Path, image: str, runtime_image: str) -> None:
-    """Print the Kubernetes objects that the operator would make."""
+@click.option("--image", help="The image of routers, in place of the chart's default.")
+@click.option("--runtime-image", help="The image of pods that host models, in place of the chart's default.")
+def render(file: Path, image: str | None, runtime_image: str | None) -> None:
+    """Print the Kubernetes objects the operator would make.
+
+    The operator also sets owner references, and lets the chart's scrapers through the NetworkPolicy.
+    """
+    import yaml
+
+    from ensemble_operator import children
+    from ensemble_operator.settings import Settings
+    from ensemble_runtime.spec.manifest import read_manifest
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+    # PyYAML quotes text that it would read as something else. kubectl reads these so too.
+    for kind, form in (("bool", "[yYnN]$"), ("float", r"[-+]?[0-9_.]+[eE][-+]?[0-9]+$|0o[0-7]+$")):
+        Dumper.add_implicit_resolver(f"tag:yaml.org,2002:{kind}", re.compile(form), None)
+
+    default = Settings()
+    settings = Settings(image or default.image, runtime_image or default.runtime_image)
     objects = []
     for service in read_manifest(file).services:
         place = {"namespace": service.metadata.namespace} if service.metadata.namespace else {}
-        for child in children.render(service, Settings(image, runtime_image)):
+        for child in children.render(service, settings):
             objects.append({**child, "metadata": {**child["metadata"], **place}})
-    click.echo(yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False), nl=False)
+    click.echo(yaml.dump_all(objects, Dumper=Dumper, sort_keys=False), nl=False)

@@ -11,7 +11,7 @@ from ensemble_operator.children import Revision
 from ensemble_operator.measuring import Reading, Series, loads_of
 from ensemble_operator.objects import Key, Workload, condition_of
 from ensemble_operator.observed import Observed
-from ensemble_operator.scaling import History, advise
+from ensemble_operator.scaling import History, Replicas, advise
 from ensemble_runtime.spec.placement import HTTP_PORT, Pod
 from ensemble_runtime.spec.service import ROUTER
 
@@ -90,8 +90,8 @@ class Autoscaler:
             if policy := pod.settings.autoscaling:
                 current, history = last.get(workload, (followed.replicas[workload], ()))
                 loads = loads_of(pod, measured[workload], routers)
-                count = len(measured[workload])
-                advice[workload] = advise(policy, current, count, loads, history, now, self._down_delay)
+                replicas = Replicas(current, len(followed.addresses[workload]), len(measured[workload]))
+                advice[workload] = advise(policy, replicas, loads, history, now, self._down_delay)
                 if advice[workload][0] != followed.replicas[workload]:
                     self._changed(key)
         self._advice[key] = advice

@@ -35,8 +35,8 @@ def repaired(live: Object, wanted: Object) -> Object | None:
 
 def with_marks(live: Object, wanted: Object) -> Object:
     """The live metadata, with our labels and annotations laid over it."""
-    marks = {key: {**live.get(key, {}), **wanted[key]} for key in ("labels", "annotations") if key in wanted}
-    return {**live, **marks}
+    marks = wanted.keys() & {"labels", "annotations"}
+    return {**live, **{key: {**live.get(key, {}), **wanted[key]} for key in marks}}
 
 
 def _holds(live: Any, wanted: Any, quantities: bool = False) -> bool:

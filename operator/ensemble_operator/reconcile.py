@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import random
+from datetime import UTC, datetime
 
 from ensemble_operator import faults, metrics
 from ensemble_operator.api import TRANSIENT, Api, ApiError, timestamp
@@ -126,6 +127,9 @@ class Reconciler:
     async def _mount_errors(self, pods: list[Object]) -> dict[str, str]:
         errors = {}
         for metadata in (pod["metadata"] for pod in pods):
+            age = datetime.now(UTC) - datetime.fromisoformat(metadata["creationTimestamp"])
+            if age.total_seconds() < _UNWATCHED_SECONDS:  # every pod begins so, and events are dear to list
+                continue
             selector = f"involvedObject.uid={metadata['uid']},reason=FailedMount"
             events = await self._api.find(EVENT, metadata["namespace"], fieldSelector=selector)
             # A busy kubelet reports that its own cache is late, and then mounts the volume after all.

@@ -21,6 +21,12 @@ class Load(NamedTuple):
     pass_seconds: float = 0
 
 
+class Replicas(NamedTuple):
+    asked: int
+    ready: int
+    measured: int  # of those that are ready
+
+
 def needed(load: Load, measured: int, target: float) -> int:
     """The replicas that would carry this load at the target; `measured` are carrying it now."""
     enough = math.ceil(load.busy / target - 1e-9)
@@ -37,18 +43,18 @@ def needed(load: Load, measured: int, target: float) -> int:
 
 def advise(
     policy: Autoscaling,
-    current: int,
-    measured: int,
+    replicas: Replicas,
     loads: list[Load],
     history: History,
     now: float,
     down_delay: float,
 ) -> tuple[int, History]:
     """Up at once; down only to the most that was called for in the last `down_delay` seconds."""
+    current, ready, measured = replicas
     wanted = max((needed(load, measured, policy.target_utilization) for load in loads), default=current)
-    if measured < current or not history:
+    if measured < ready or not history:
         # The replicas that we cannot see may be the busy ones, and a restarted operator has seen no past.
         wanted = max(wanted, current)
-    history = (*((when, count) for when, count in history if now - when < down_delay), (now, wanted))
-    replicas = max(wanted, min(current, max(count for _, count in history)))
-    return min(max(replicas, policy.min_replicas), policy.max_replicas), history
+    history = (*((when, past) for when, past in history if now - when < down_delay), (now, wanted))
+    count = max(wanted, min(current, max(past for _, past in history)))
+    return min(max(count, policy.min_replicas), policy.max_replicas), history

@@ -25,6 +25,7 @@ def operator(plane):
 def stage(plane):
     """A namespace of its own."""
     stage = Stage(plane, f"test-{next(_NUMBERS)}")
+    earlier = stage.log()
     yield stage
     stage.call("DELETE", "ens")  # so that later operators have nothing of this test's to do
-    assert "Traceback" not in stage.log()
+    assert "Traceback" not in stage.log().removeprefix(earlier)

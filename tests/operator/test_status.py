@@ -83,7 +83,7 @@ def test_helm_waits_until_the_service_is_ready(stage, tmp_path):
     (tmp_path / "templates").mkdir()
     (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: demo, version: 1.0.0}")
     (tmp_path / "templates/ensemble.yaml").write_text(json.dumps(pair()))
-    with pytest.raises(RefusedError, match="EnsembleService.*not ready"):
+    with pytest.raises(RefusedError, match=r"EnsembleService.*not ready"):
         stage.helm("install", "demo", tmp_path, "--wait", "--timeout=1s")
 
     upgrade = stage.command("upgrade", "demo", str(tmp_path), "--wait", "--timeout=60s", tool="helm")

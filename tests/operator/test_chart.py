@@ -1,0 +1,65 @@
+import shutil
+
+import pytest
+import yaml
+
+from ensemble_operator.settings import Settings
+from ensemble_runtime.spec.parse import parse_service
+from tests.control_plane import OPERATOR
+from tests.kubectl import CHART, RefusedError, run
+from tests.operator.stage import pair
+from tests.tools import ROOT, program
+
+CRD = "ensembleservices.ensembleserving.io"
+GITOPS = ROOT / "examples/gitops"
+
+
+def test_the_charts_default_images_are_those_that_render_shows(plane):
+    container = plane.kubectl.get("deployment", "ensemble-operator")["spec"]["template"]["spec"][
+        "containers"
+    ][0]
+    assert {f"--image={Settings().image}", f"--runtime-image={Settings().runtime_image}"} < set(
+        container["args"]
+    )
+
+
+@pytest.mark.parametrize("value", ["replica=2", "image.tags=1", "autoscaling.scaleDownDelay=300"])
+def test_a_misspelt_or_mistyped_value_is_refused(value):
+    with pytest.raises(RefusedError, match="schema"):
+        run(program("helm"), "template", CHART, f"--set={value}")
+
+
+@pytest.mark.parametrize("action", ["get secrets", "create pods", f"update {CRD}", "create rolebindings"])
+def test_the_operator_lacks_the_rights_that_it_does_not_need(plane, action):
+    with pytest.raises(RefusedError, match=r"^no\n$"):
+        plane.kubectl("auth", "can-i", *action.split(), f"--as={OPERATOR}")
+
+
+def test_the_crd_is_upgraded_with_the_chart_and_outlives_it(plane, stage, tmp_path):
+    newer = shutil.copytree(CHART, tmp_path / "chart")
+    crd = newer / "files/ensembleservices.yaml"
+    crd.write_text(crd.read_text().replace("    - ens\n", "    - ens\n    - newer\n"))
+    stage.put(pair())
+    plane.kubectl.helm("upgrade", "ensemble-operator", newer)
+    plane.kubectl.helm("uninstall", "ensemble-operator")
+    try:
+        assert plane.kubectl.get("crd", CRD)["spec"]["names"]["shortNames"] == ["ens", "newer"]
+        assert stage.names("ens") == {"demo"}
+    finally:
+        plane.install()
+
+
+def test_the_kustomize_overlay_gives_a_valid_service(stage):
+    built = yaml.safe_load(run(program("kustomize"), "build", GITOPS / "production"))
+    assert parse_service(built).spec.models[1].autoscaling.max_replicas == 4
+    stage.put({**built, "metadata": {"name": "photos"}})
+
+
+def test_the_argo_cd_component_adds_the_health_check_to_its_configuration(tmp_path):
+    shutil.copytree(GITOPS / "argocd", tmp_path / "health")
+    (tmp_path / "argocd.yaml").write_text("{apiVersion: v1, kind: ConfigMap, metadata: {name: argocd-cm}}")
+    (tmp_path / "kustomization.yaml").write_text("{resources: [argocd.yaml], components: [health]}")
+    built = yaml.safe_load(run(program("kustomize"), "build", tmp_path))
+    key = "resource.customizations.health.ensembleserving.io_EnsembleService"
+    assert built["metadata"]["name"] == "argocd-cm"
+    assert built["data"] == {key: (GITOPS / "argocd/health.lua").read_text()}

@@ -1,0 +1,114 @@
+"""The pure builders, and `ensemblectl render`."""
+
+import json
+
+import pytest
+import yaml
+
+from ensemble_operator.children import render
+from ensemble_operator.settings import Settings
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.placement import pods_of
+from tests.kubectl import ensemble
+from tests.operator.stage import label, model, pair
+from tests.serving import ensemblectl
+
+SCRAPER = {"namespaceSelector": {"matchLabels": {"role": "metrics"}}}
+
+
+def revisions(item):
+    return {pod.name: pod.revision for pod in pods_of(parse_service(item))}
+
+
+def objects(item, kind):
+    found = render(parse_service(item), Settings("slim", "runtime", [SCRAPER]))
+    return {label(child, "model"): child for child in found if child["kind"] == kind}
+
+
+def pod(item, name):
+    return objects(item, "Deployment")[name]["spec"]["template"]
+
+
+def test_revision_hashes_are_pinned_because_a_change_would_restart_every_users_pods():
+    models = [model("a", gpus=1, batching={"maxBatchSize": 8}), model("b"), model("c", colocateWith="a")]
+    assert revisions(pair(models=models, auth={"secretName": "keys"})) == {
+        "a": "297e1c0da2",
+        "b": "969d11150a",
+        "router": "1da41571ef",
+    }
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [
+        ({"models": [model("a", replicas=3), model("b", autoscaling={"maxReplicas": 2})]}, set()),
+        ({"router": {"replicas": 2}, "rollout": "Recreate", "timeout": "60s"}, set()),
+        ({"combine": {"method": "vote"}}, {"router"}),
+        ({"models": [model("a", 2), model("b")]}, {"a", "router"}),
+        ({"auth": {"secretName": "keys"}}, {"a", "b", "router"}),
+    ],
+)
+def test_an_edit_replaces_only_the_pods_whose_answers_it_can_change(edit, changed):
+    assert {name for name, _ in revisions(pair(**edit)).items() - revisions(pair()).items()} == changed
+
+
+@pytest.mark.parametrize(
+    ("inside", "image"), [({"uri": "builtin://tile"}, "slim"), ({"uri": "s3://models/b.pt2"}, "runtime")]
+)
+def test_a_router_gets_the_frameworks_only_for_a_model_that_may_need_them(inside, image):
+    item = pair(models=[model("a"), model("b", colocateWith="router", **inside)])
+    assert pod(item, "router")["spec"]["containers"][0]["image"] == image
+
+
+def test_artifacts_and_keys_are_mounted_read_only_where_the_server_looks():
+    models = [model("a", uri="pvc://store/a.pt2"), model("b", uri="configmap://b.v1/b.pt2", colocateWith="a")]
+    item = pair(models=models, auth={"secretName": "keys"})
+    keys = json.loads(objects(item, "ConfigMap")["a"]["data"]["pod.json"])["keys"]
+    mounts = {m["mountPath"]: m["readOnly"] for m in pod(item, "a")["spec"]["containers"][0]["volumeMounts"]}
+    assert mounts[keys] and mounts["/mnt/ensemble/pvc/store"] and mounts["/mnt/ensemble/configmap/b.v1"]
+
+
+def test_a_pod_template_merges_by_name_and_cannot_change_the_labels_that_select_the_pod():
+    server = {"name": "server", "env": [{"name": "USER", "value": "me"}], "livenessProbe": None}
+    patch = {
+        "metadata": {"labels": {"team": "vision", "ensembleserving.io/service": "other"}},
+        "spec": {"containers": [server, {"name": "sidecar", "image": "proxy"}]},
+    }
+    template = pod(ensemble("demo", models=[model("a", podTemplate=patch)]), "a")
+    server, sidecar = template["spec"]["containers"]
+    assert (server["image"], sidecar["image"]) == ("runtime", "proxy") and "livenessProbe" not in server
+    assert {"USER": "me", "HOME": "/home/ensemble"}.items() <= {
+        e["name"]: e["value"] for e in server["env"]
+    }.items()
+    assert label(template, "service") == "demo" and template["metadata"]["labels"]["team"] == "vision"
+
+
+def test_the_network_policy_covers_model_pods_and_admits_only_their_router_and_scrapers():
+    policy = objects(pair(), "NetworkPolicy")[None]["spec"]
+    (rule,) = policy["ingress"]
+    routers, scraper = rule["from"]
+    pods = {
+        (s, n): pod(pair(name=s), n)["metadata"]["labels"] for s in ("demo", "other") for n in ("a", "router")
+    }
+
+    def selected(selector):
+        return [name for name, labels in pods.items() if selector["matchLabels"].items() <= labels.items()]
+
+    assert selected(policy["podSelector"]) == [("demo", "a")]
+    assert selected(routers["podSelector"]) == [("demo", "router")] and scraper == SCRAPER
+
+
+def test_render_prints_objects_that_kubectl_can_apply(stage, tmp_path):
+    item = pair(models=[model("y", env=[{"name": "n", "value": "1e3"}]), model("b", replicas=2)])
+    (tmp_path / "pair.json").write_text(json.dumps(item))
+    printed = ensemblectl("render", tmp_path / "pair.json", check=True).stdout
+    assert list(yaml.safe_load_all(printed)) == render(parse_service(item), Settings())
+    stage("apply", "-f", "-", stdin=printed)
+    assert len(stage.deployments()) == 3
+
+
+def test_render_refuses_a_bare_path_and_names_the_choices(tmp_path):
+    (tmp_path / "local.json").write_text(json.dumps(ensemble("demo", models=[model("a", uri="a.pt2")])))
+    done = ensemblectl("render", tmp_path / "local.json")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "spec.models[0].uri" in done.stderr and "configmap://" in done.stderr

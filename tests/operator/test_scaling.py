@@ -1,0 +1,114 @@
+"""The autoscaler's decision, on simulated load."""
+
+import itertools
+import random
+
+import pytest
+from prometheus_client import generate_latest
+
+from ensemble_operator.measuring import Reading, loads_of
+from ensemble_operator.scaling import Load, Replicas, advise
+from ensemble_runtime import metrics
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.placement import pods_of
+from ensemble_runtime.spec.pod import Autoscaling
+from tests.kubectl import ensemble
+from tests.operator.stage import model
+
+POLICY = Autoscaling(maxReplicas=20)
+TICK, DELAY = 5, 300
+MINUTE = 60 // TICK
+
+
+def simulate(demands, replicas=1, start_ticks=0):
+    """The replica count at each tick. A demand is in fully busy replicas; None is a failed measurement."""
+    counts, history = [replicas] * (start_ticks + 1), ()
+    for tick, demand in enumerate(demands):
+        ready, loads = min(counts[-start_ticks - 1 :]), []
+        if demand is not None:
+            wait = 0.02 * demand / (ready - demand) if demand < ready else 10  # as in a single queue
+            loads = [Load(min(demand, ready), 1, wait, 0.02)]
+        now = Replicas(counts[-1], ready, ready if loads else 0)
+        count, history = advise(POLICY, now, loads, history, tick * TICK, DELAY)
+        counts.append(count)
+    return counts[start_ticks + 1 :]
+
+
+def test_a_tenfold_load_is_met_within_three_measurements():
+    counts = simulate([0.5] * MINUTE + [5] * MINUTE)
+    assert set(counts[:MINUTE]) == {1} and counts[MINUTE + 2] >= 5 / 0.77
+
+
+def test_replicas_that_are_still_starting_are_not_asked_for_again():
+    assert max(simulate([2] * 10 * MINUTE, start_ticks=3 * MINUTE)) == 3
+
+
+def test_replicas_go_only_after_the_whole_delay_without_need_of_them():
+    counts = simulate([2] * MINUTE + [0.1] * 6 * MINUTE, replicas=3)
+    assert set(counts[: 6 * MINUTE - 1]) == {3} and counts[-1] == 1
+
+
+def test_a_restarted_operator_also_waits_the_whole_delay():
+    counts = simulate([0] * 6 * MINUTE, replicas=5)
+    assert set(counts[: 5 * MINUTE]) == {5} and counts[-1] == 1
+
+
+@pytest.mark.parametrize("mean", [0.6, 0.7, 0.77, 1.4, 2.1, 3.5, 7])
+def test_a_noisy_load_at_a_threshold_does_not_flap(mean):
+    noise = random.Random(0)
+    counts = simulate([mean * noise.uniform(0.85, 1.15) for _ in range(120 * MINUTE)])[15 * MINUTE :]
+    assert sum(a != b for a, b in itertools.pairwise(counts)) <= 2
+
+
+def test_missing_measurements_change_nothing_and_do_not_count_as_idle_time():
+    assert set(simulate([0] + [None] * 20 * MINUTE + [0] * 4 * MINUTE, replicas=4)) == {4}
+
+
+def test_one_unmeasured_replica_prevents_scaling_down_but_not_up():
+    idle_since_long = ((0, 1),)
+    assert advise(POLICY, Replicas(4, 4, 3), [Load(0)], idle_since_long, 1000, DELAY)[0] == 4
+    assert advise(POLICY, Replicas(4, 4, 3), [Load(3)], idle_since_long, 1000, DELAY)[0] == 5
+
+
+def test_replicas_that_never_found_a_node_are_given_up_when_the_load_has_passed():
+    assert advise(POLICY, Replicas(5, 2, 2), [Load(0)], ((0, 5),), 1000, DELAY)[0] == 1
+
+
+def test_the_bounds_hold():
+    assert max(simulate([100] * MINUTE)) == 20
+    assert (
+        advise(
+            Autoscaling(minReplicas=2, maxReplicas=3), Replicas(2, 2, 2), [Load(0)], ((0, 1),), 1000, DELAY
+        )[0]
+        == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("fullness", "wait", "replicas"), [(0.1, 0.001, 1), (0.9, 0.001, 2), (0.1, 0.02, 2), (0.9, 0.5, 3)]
+)
+def test_a_busy_batcher_grows_only_when_its_batches_fill_or_callers_wait(fullness, wait, replicas):
+    assert advise(POLICY, Replicas(1, 1, 1), [Load(1, fullness, wait, 0.02)], (), 0, DELAY)[0] == replicas
+
+
+def test_the_load_is_read_from_the_runtimes_own_metrics():
+    batching = {"maxBatchSize": 8, "maxQueueDelay": "10ms"}
+    pod = pods_of(parse_service(ensemble("demo", models=[model("measured", batching=batching)])))[0]
+    before = Reading.parse(generate_latest().decode(), 0)
+    metrics.BUSY_SECONDS.labels("measured").inc(3)
+    for rows in (2, 6):
+        metrics.BATCH_ROWS.labels("measured").observe(rows)
+        metrics.PASS_SECONDS.labels("measured").observe(1.5)
+        metrics.QUEUE_SECONDS.labels("measured").observe(0.11)
+    after = Reading.parse(generate_latest().decode(), 5)
+
+    rates = after.rates_since(before)
+    assert loads_of(pod, [rates, rates], routers=[rates]) == [pytest.approx(Load(1.2, 0.5, 0.2, 1.5))]
+    restarted = Reading(10, dict.fromkeys(after.counters, 0))
+    assert restarted.rates_since(after) is None
+
+
+def test_a_routers_load_is_its_share_of_the_cpu_that_it_may_use():
+    item = ensemble("demo", models=[model("a")], router={"resources": {"limits": {"cpu": "500m"}}})
+    rates = {("process_cpu_seconds_total", ""): 0.4}
+    assert loads_of(pods_of(parse_service(item))[-1], [rates], [rates]) == [Load(0.8)]
