@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.gpu. The weights are random, which changes no timing and needs no download.
 Both sides compute in float32 and start from host memory; the bare loop's pixels are already pinned and its
-sentences sorted. The `compiled` rows send one small request at a time, beside the bare loop at that size.
+sentences sorted. A number in a row's name is its `maxBatchSize`, and `graphs` is `compile: true`. The `alone`
+rows are compiled too, and send one row at a time, beside the bare loop at that size.
 """
 
 import functools
@@ -70,21 +71,32 @@ def one_sentence() -> Work:
     return work
 
 
+def busy(most_rows: int = 32, request_rows: int = 1, **fields: Any) -> dict[str, Any]:
+    """Enough callers to fill four passes."""
+    return {
+        "batch_sizes": SIZES,
+        "request_rows": request_rows,
+        "connections": 4 * most_rows // request_rows,
+        "fields": {**ON_GPU, "batching": {"maxBatchSize": most_rows}, **fields},
+    }
+
+
 if __name__ == "__main__":
-    busy = {"batch_sizes": SIZES, "connections": 192, "fields": ON_GPU}
+    both, five = ["resnet", "vit"], ["resnet"] * 5
     works = {
-        "resnet-and-vit": lambda: pixel_work(["resnet", "vit"], **busy),
-        "resnet-and-vit-jpeg": lambda: photo_work([saved("resnet"), saved("vit")], DEVICE, 256, **busy),
-        "five-resnets": lambda: pixel_work(["resnet"] * 5, **busy),
-        "distilbert": lambda: text_work(saved("distilbert"), DEVICE, **busy),
-        "distilbert-bulk": lambda: text_work(
-            saved("distilbert"), DEVICE, **busy | {"connections": 32}, request_rows=32
-        ),
-        "compiled-five-resnets": lambda: pixel_work(["resnet"] * 5, **alone(1)),
-        "compiled-resnet-and-vit": lambda: pixel_work(["resnet", "vit"], **alone(1)),
-        "compiled-distilbert": one_sentence,
+        "resnet-and-vit": lambda: pixel_work(both, **busy()),
+        "resnet-and-vit-128": lambda: pixel_work(both, **busy(128)),
+        "resnet-and-vit-jpeg": lambda: photo_work(list(map(saved, both)), DEVICE, 256, **busy()),
+        "five-resnets": lambda: pixel_work(five, **busy()),
+        "five-resnets-128": lambda: pixel_work(five, **busy(128)),
+        "five-resnets-graphs": lambda: pixel_work(five, **busy(compile=True)),
+        "distilbert": lambda: text_work(saved("distilbert"), DEVICE, split=True, **busy()),
+        "distilbert-256": lambda: text_work(saved("distilbert"), DEVICE, split=True, **busy(256)),
+        "alone-resnet-and-vit": lambda: pixel_work(both, **alone(1)),
+        "alone-five-resnets": lambda: pixel_work(five, **alone(1)),
+        "alone-distilbert": one_sentence,
     }
     print(
         torch.cuda.get_device_name(), f"torch {torch.__version__}", f"transformers {transformers.__version__}"
     )
-    main(__doc__, works, seconds=2)
+    main(__doc__, works, seconds=3)

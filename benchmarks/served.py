@@ -39,6 +39,7 @@ class Work:
     batch_sizes: Sequence[int]  # the bare loop takes the best of these
     request_rows: int = 1
     connections: int = 64
+    split: bool = False  # the router in a process of its own, as in a cluster
     order: Callable[[Array], Array] = lambda rows: rows  # how the bare loop may sort them, untimed
     fields: dict[str, Any] = field(default_factory=dict)  # of every model
 
@@ -138,7 +139,10 @@ def compare(title: str, work: Work, arguments: argparse.Namespace) -> None:
     models = [{"name": f"m{index}", "uri": uri, **fields} for index, uri in enumerate(work.uris)]
     spec = {"models": models} | ({"combine": {"method": "mean"}} if len(models) > 1 else {})
     size = max(work.batch_sizes, key=lambda size: bare_rate(work, size, arguments.seconds / 4))
-    with contextlib.redirect_stdout(io.StringIO()), serve(service(spec)) as served:  # it prints its log
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        serve(service(spec), work.split) as served,
+    ):  # it prints its log
         (answer,) = served.infer({work.input: work.rows[:4]}).values()
         with torch.inference_mode():
             expected = work.bare(work.rows[:4])

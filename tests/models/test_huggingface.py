@@ -1,5 +1,8 @@
 import itertools
 import json
+import sys
+import threading
+import types
 
 import numpy as np
 import pytest
@@ -9,9 +12,11 @@ from PIL import Image
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models.formats.huggingface.text import groups
+from ensemble_runtime.models.load import load_models
 from ensemble_runtime.tensors import strings
-from tests.models.loading import described, load, run
+from tests.models.loading import described, load, pod, run
 from tests.models.networks import bert, encoded, vit
+from tests.serving import python_model
 
 TEXTS = ["a good film " * 20, "bad", "", "a bad film indeed " * 14, "good good", "an unknown word"]
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
@@ -172,3 +177,20 @@ async def test_a_broken_repository_names_the_model_and_the_cause(tmp_path, damag
     damage(tmp_path)
     with pytest.raises(LoadError, match=f"model 'm': .*{cause}"):
         await load(tmp_path, **fields)
+
+
+async def test_a_model_borrows_the_threads_of_a_neighbour_only_while_that_is_idle(tmp_path, monkeypatch):
+    vit(tmp_path)
+    release, seen = threading.Event(), []
+    monkeypatch.setitem(sys.modules, "under_test", types.SimpleNamespace(predict=lambda x: [release.wait()]))
+    other = python_model("other", "from under_test import predict", {"x": "INT64 1"}, {"y": "BOOL 1"})
+    runners = await load_models(pod({"name": "m", "uri": f"file://{tmp_path}"}, other, cpus=2.0))
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: seen.append(torch.get_num_threads())
+    ):
+        busy = run(runners["other"], x=[0])
+        await run(runners["m"], image=rows(encoded(PIXELS)))
+        release.set()
+        await busy
+        await run(runners["m"], image=rows(encoded(PIXELS)))
+    assert (seen[0], seen[-1]) == (1, 2)

@@ -99,6 +99,14 @@ async def test_cancelling_reaches_an_async_function(serving):
     await asyncio.wait_for(cancelled.wait(), 10)
 
 
+async def test_a_cancellation_inside_an_async_function_is_its_own_error(serving):
+    async def predict(x):
+        raise asyncio.CancelledError
+
+    with pytest.raises(ModelError, match="CancelledError"):
+        await run(await serving(predict), x=X)
+
+
 async def test_instances_run_at_the_same_time(serving):
     everyone = threading.Barrier(3, timeout=10)
     shapes = {"inputs": {"x": "INT64 1"}, "outputs": {"y": "INT64 1"}}

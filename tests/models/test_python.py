@@ -1,8 +1,8 @@
 import asyncio
+import shutil
 import subprocess
 import sys
 import zipfile
-from importlib import metadata
 
 import numpy as np
 import pytest
@@ -149,23 +149,42 @@ asyncio.run(main())
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **keywords)
 
 
-def test_a_pod_installs_requirements_and_a_python_model_needs_no_torch(tmp_path, monkeypatch):
-    with zipfile.ZipFile(tmp_path / "tripler-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("tripler.py", "def triple(x): return 3 * x")
-        wheel.writestr(
-            "tripler-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tripler\nVersion: 1.0\n"
-        )
-        wheel.writestr(
-            "tripler-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        )
-        wheel.writestr("tripler-1.0.dist-info/RECORD", "")
+@pytest.fixture
+def offer(tmp_path, monkeypatch):
+    """Makes a package that pip finds, in place of any index."""
     for name, value in {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path, "TMPDIR": tmp_path}.items():
         monkeypatch.setenv(name, str(value))
-    model = python_model("m", "from tripler import triple as predict", requirements=["tripler==1.0", "numpy"])
+
+    def make(name, version, code):
+        path, info = tmp_path / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+        with zipfile.ZipFile(path, "w") as wheel:
+            wheel.writestr(f"{name}.py", code)
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{info}/RECORD", "")
+        return path
+
+    return make
+
+
+def test_a_pod_installs_requirements_without_touching_its_image_or_importing_torch(
+    tmp_path, monkeypatch, offer
+):
+    shutil.unpack_archive(offer("scaler", "1.0", "scale = lambda x: x"), tmp_path / "image", "zip")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "image"))
+    offer("scaler", "3.0", "scale = lambda x: 3 * x")
+    model = python_model("m", "from scaler import scale as predict", requirements=["scaler==3.0", "numpy"])
     answer = "(await run(runners['m'], x=np.float32([[1, 2]])))['y'].tolist(), 'torch' in sys.modules"
     done = in_a_new_process(pod(model, local=False), answer)
     assert done.stdout.strip() == "[[3.0, 6.0]] False", done.stderr
-    assert not list(metadata.distributions(name="tripler"))
+    assert (tmp_path / "image/scaler-1.0.dist-info").exists()
+
+
+async def test_a_requirement_may_not_replace_what_the_server_has_imported(offer):
+    offer("pydantic", "0.1", "")
+    model = python_model("m", "predict = lambda x: x", requirements=["pydantic==0.1"])
+    with pytest.raises(LoadError, match="another version of 'pydantic', which this process already uses"):
+        await load_models(pod(model, local=False))
 
 
 def test_a_hung_pass_ends_the_process_but_one_that_is_only_slow_does_not():

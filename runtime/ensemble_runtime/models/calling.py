@@ -86,5 +86,5 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype.kind in "iu" and dtype.kind in "iuf":
         cast = array.astype(dtype)
         return cast if array.size == 0 or (cast == array).all() else array
-    harmless = np.can_cast(array.dtype, dtype) or (array.dtype, dtype) == (np.float64, np.float32)
+    harmless = np.can_cast(array.dtype, dtype) or (array.dtype, dtype) == (DTYPES["FP64"], DTYPES["FP32"])
     return array.astype(dtype) if harmless or array.size == 0 else array

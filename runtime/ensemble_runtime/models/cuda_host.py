@@ -13,16 +13,14 @@ from ensemble_runtime.models.calling import arrays, named
 from ensemble_runtime.models.format import Setup, bucket
 from ensemble_runtime.models.passes import describe, take_rows
 from ensemble_runtime.models.torch_host import TORCH_DTYPES, Function, Host, to_array
-from ensemble_runtime.signature import Signature
-from ensemble_runtime.tensors import DATATYPES, Array, Tensors
+from ensemble_runtime.signature import Signature, TensorType
+from ensemble_runtime.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 256  # for each instance; further shapes run eagerly
 
-# Threads that launch kernels at the same time pass the GIL back and forth at every operation, and all
-# finish later than if they had taken turns. Their kernels and copies still overlap on the GPU.
-_launching = threading.Lock()
+_recording = threading.Lock()  # torch records one graph at a time in a process
 
 
 class _Graph(NamedTuple):
@@ -46,26 +44,23 @@ class CudaHost(Host):
     def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
         super().__init__(function, setup, signature)
         self._own = _Instance()
-        self._captures = False  # until the warm-up has shown that spare rows change nothing
         self._batched = next((t for t in signature.inputs if t.batch_axis is not None), None)
-        self._most_rows = 0
+        # Both stay off until the warm-up has shown that spare rows change nothing.
+        self._captures, self._most_rows = False, 0
 
     def __call__(self, inputs: Tensors) -> Tensors:
         own, rows = self._own, self._rows(inputs)
-        size = max(min(bucket(rows), self._most_rows), rows) if self._captures else rows
-        if size != rows:
-            inputs = take_rows(inputs, self.signature.inputs, [row % rows for row in range(size)])
+        size = max(min(bucket(rows), self._most_rows), rows)
         with torch.inference_mode(), torch.cuda.stream(own.stream):
-            pinned = {name: _pinned(array) for name, array in inputs.items()}
-            key = tuple(inputs[tensor.name].shape for tensor in self.signature.inputs)
+            pinned = {t.name: _pinned(inputs[t.name], t, size - rows) for t in self.signature.inputs}
+            key = tuple([value.shape for value in pinned.values()])
             if graph := own.graphs.get(key):
                 for name, tensor in graph.inputs.items():
                     tensor.copy_(pinned[name], non_blocking=True)
                 graph.graph.replay()
                 result = graph.outputs
             else:
-                with _launching:
-                    result = named(self.function(_moved(pinned, "cuda")), self.signature.outputs)
+                result = named(self.function(_moved(pinned, "cuda")), self.signature.outputs)
             back = _moved(result, "cpu")
             own.done.record()
             own.done.synchronize()
@@ -78,8 +73,11 @@ class CudaHost(Host):
 
     def prepare(self, batches: list[Tensors]) -> None:
         """Each thread picks its own kernels for each shape, so every instance warms up."""
-        self._most_rows = self._rows(batches[0])
         self._captures = self.compiles
+        # A new shape costs a recording, or cuDNN's planning of every convolution, so batches are filled up
+        # to one of few sizes. Sequences of free length have no end of shapes anyway.
+        if self.compiles or not self.signature.padded_dims:
+            self._most_rows = self._rows(batches[0])
         for batch in batches:
             # Serving answers this with smaller passes.
             with contextlib.suppress(torch.OutOfMemoryError):
@@ -93,7 +91,7 @@ class CudaHost(Host):
         """Record the kernels of a shape that has just run, so that one call launches them all."""
         own, graph = self._own, torch.cuda.CUDAGraph()
         try:
-            with _launching:
+            with _recording:
                 graph.capture_begin(own.pool, capture_error_mode="thread_local")
                 try:
                     outputs = named(self.function(inputs), self.signature.outputs)
@@ -104,17 +102,39 @@ class CudaHost(Host):
             own.graphs[key] = _Graph(graph, inputs, outputs)
         except Exception as error:
             self._captures = self.compiles = False
+            _recover(own.pool)
             cause = describe(error.__context__ or error).partition("\n")[0]
             log.warning("%s runs uncompiled, because a CUDA graph cannot record it: %s", self.name, cause)
 
 
-def _pinned(array: Array) -> Any:
-    """torch keeps a pool of pinned buffers, and reuses one only when its copy has finished."""
-    if array.dtype.hasobject:
-        return array.copy()
-    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[DATATYPES[array.dtype]], pin_memory=True)
-    np.copyto(to_array(tensor), array)
-    return tensor
+def _recover(pool: Any) -> None:
+    """A failed recording leaves the allocator and the random generator believing that it goes on."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with _recording:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device="cuda")
+        graph.capture_end()
+
+
+def _pinned(array: Array, kind: TensorType, spare: int) -> Any:
+    """A copy with `spare` more rows. torch pools pinned buffers, and reuses one only after its transfer."""
+    axis, shape = kind.batch_axis, list(array.shape)
+    if axis is not None:
+        shape[axis] += spare
+    value: Any
+    if kind.datatype == "BYTES":
+        value = target = np.empty(shape, object)
+    else:
+        value = torch.empty(shape, dtype=TORCH_DTYPES[kind.datatype], pin_memory=True)
+        target = to_array(value)
+    if spare and axis is not None:
+        target, array = target.swapaxes(0, axis), array.swapaxes(0, axis)
+        target[len(array) :] = array[:1]
+        target = target[: len(array)]
+    target[...] = array
+    return value
 
 
 def _moved(values: Mapping[str, Any], device: str) -> dict[str, Any]:

@@ -46,11 +46,26 @@ def _gpu_count() -> int:
 
 def threads_of(model: Model, config: PodConfig) -> int:
     """For each instance. Libraries count the node's cores, and would be throttled under a pod's limit."""
-    for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):  # in torch's order
-        if os.environ.get(variable, "").isdecimal():
-            return max(int(os.environ[variable]), 1)
+    if explicit := _explicit_threads():
+        return explicit
     sharing = sum(other.scheme != "builtin" for other in config.models) or 1
     return max(int((config.cpus or cpu_limit()) / sharing / (model.instances or 1)), 1)
+
+
+def _explicit_threads() -> int:
+    values = (os.environ.get(name, "") for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"))  # torch's order
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+class Cores:
+    """A pod's cores. Between the calls of a long pass, a model may borrow those of its idle neighbours."""
+
+    def __init__(self, config: PodConfig) -> None:
+        self._count = 0 if _explicit_threads() else config.cpus or cpu_limit()
+        self.passes = 0  # handed to a thread and not yet answered; written only on the event loop
+
+    def threads(self, own: int) -> int:
+        return max(own, int(self._count / max(self.passes, 1)))
 
 
 def report_gpu_memory() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.tensors import Tensors
@@ -23,6 +24,7 @@ class Setup:
     path: Path | None = None  # the download, a file or a folder; None where there is no artifact
     device: str = "cpu"
     threads: int = 1  # for each instance
+    cores: Cores | None = None
 
     def file(self, *suffixes: str) -> Path:
         """The artifact, or the only file of this kind in its folder."""
@@ -65,7 +67,7 @@ class Loaded:
 
 def bucket(size: int) -> int:
     """Round up to one of few sizes (1, 2, 3, 4, 6, 8, 12, 16, 24...), where each size must be compiled."""
-    step = 1 << max(size.bit_length() - 2, 0)
+    step = min(1 << max(size.bit_length() - 2, 0), 16)
     return -(-size // step) * step
 
 

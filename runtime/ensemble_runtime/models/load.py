@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ensemble_runtime.errors import LoadError, ServingError
-from ensemble_runtime.models import devices, formats, requirements
+from ensemble_runtime.models import devices, formats
 from ensemble_runtime.models.format import Setup, bucket
 from ensemble_runtime.models.passes import Passes, describe, size_of, take_rows
 from ensemble_runtime.models.probe import probe
@@ -35,14 +35,19 @@ async def load_models(config: PodConfig) -> dict[str, Runner]:
     loop = asyncio.get_running_loop()
     for model in config.models:
         if model.requirements:  # before any model imports a version that another would replace
-            await _off_loop(model, requirements.provide, model.requirements, install=not config.local)
+            from ensemble_runtime.models.requirements import provide
+
+            await _off_loop(model, provide, model.requirements, install=not config.local)
     downloads = [_off_loop(model, _fetch, model, config) for model in config.models]
-    runners = {}
+    runners, cores = {}, devices.Cores(config)
     try:
         for model, download in zip(config.models, downloads, strict=True):
             log.info("loading %s", model.name)
             started = time.monotonic()
-            runners[model.name] = await _off_loop(model, _load, model, config, *await download, loop)
+            path, digest = await download
+            device = await _off_loop(model, devices.device_of, model, config)
+            setup = Setup(model, path, device, devices.threads_of(model, config), cores)
+            runners[model.name] = await _off_loop(model, _load, setup, digest, cores, loop)
             log.info("%s is ready in %.1fs", model.name, time.monotonic() - started)
     finally:
         for download in downloads:
@@ -87,11 +92,8 @@ def _fetch(model: Model, config: PodConfig) -> tuple[Path | None, str]:
     return path, hashlib.sha256(f"{digest}\n{model.code or ''}".encode()).hexdigest()
 
 
-def _load(
-    model: Model, config: PodConfig, path: Path | None, digest: str, loop: asyncio.AbstractEventLoop
-) -> Runner:
-    setup = Setup(model, path, devices.device_of(model, config), devices.threads_of(model, config))
-    loaded = formats.load(setup)
+def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.AbstractEventLoop) -> Runner:
+    model, loaded = setup.model, formats.load(setup)
     devices.use_threads(setup.threads)
     work = Passes(model.name, loaded)
 
@@ -107,6 +109,7 @@ def _load(
         log.warning("%s runs uncompiled: only a batched model that has warmed up can be compiled", model.name)
     runner = Runner(
         work,
+        cores,
         digest=digest,
         max_rows=max_rows,
         instances=model.instances or loaded.instances,
@@ -129,5 +132,5 @@ def _batches(example: Tensors, signature: Signature, least: int, most: int) -> l
     """A batch of each size that is worth preparing for, largest first."""
     rows = signature.check_inputs(example)[BATCH]
     sizes = {max(min(bucket(size), most), least) for size in range(1, min(most, _MOST_PREPARED_ROWS) + 1)}
-    picks = ([row % rows for row in range(size)] for size in sorted(sizes, reverse=True))
-    return [take_rows(example, signature.inputs, pick) for pick in picks]
+    full = take_rows(example, signature.inputs, [row % rows for row in range(max(sizes))])
+    return [take_rows(full, signature.inputs, slice(size)) for size in sorted(sizes, reverse=True)]

@@ -1,5 +1,6 @@
 """One forward pass: the model's own copies of its inputs, checked outputs, and errors fit for a caller."""
 
+import asyncio
 import inspect
 import logging
 import math
@@ -91,7 +92,9 @@ class Passes:
         sizes, started = self._sizes(inputs), time.perf_counter()
         try:
             return self._checked(await self.loaded.forward(self._own(inputs)), sizes)
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise  # we cancelled it; otherwise something that the function awaited was cancelled
             raise self._failure(error) from None
         finally:
             self._record(sizes.get(BATCH, 1), started)

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def _candidates(loaded: Loaded, rows: int) -> Iterator[Tensors]:
             yield {t.name: _made_up(t, shape, random) for t, shape in zip(tensors, shapes, strict=True)}
 
 
-def _made_up(tensor: TensorType, shape: list[int], random: np.random.Generator) -> Array:
+def _made_up(tensor: TensorType, shape: list[int], random: "np.random.Generator") -> Array:
     dtype = DTYPES[tensor.datatype]
     if not shape:
         if tensor.datatype == "BYTES":
@@ -74,14 +74,14 @@ def _made_up(tensor: TensorType, shape: list[int], random: np.random.Generator) 
         return np.array(1 if tensor.default is None else tensor.default, dtype)
     # Rows differ in scale, or large ones would all have the same mean and maximum as the batch.
     scale = np.ones([size if dim == BATCH else 1 for dim, size in zip(tensor.shape, shape, strict=True)])
-    scale.flat = np.linspace(0.9, 0.3, scale.size)
+    scale.flat[:] = np.linspace(0.9, 0.3, scale.size)
     values = random.random(shape, np.float32)
     if tensor.datatype in FLOATS:
         return np.asarray(values * scale, dtype)
     bits = np.asarray(values < scale, dtype)  # 0 and 1 are valid as ids, indices and masks
     if bits.size and tensor.batch_axis is not None:
         by_row = np.moveaxis(bits, tensor.batch_axis, 0)
-        first = (slice(None), *[0] * (bits.ndim - 1))
+        first: Any = (slice(None), *[0] * (bits.ndim - 1))
         # No row is all padding, and rows of a single number are not all alike.
         by_row[first] = np.arange(len(by_row)) % 2 if by_row[0].size == 1 else tensor.pad_value != 1
     return bits

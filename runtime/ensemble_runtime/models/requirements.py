@@ -1,18 +1,19 @@
 """A model's pip requirements: installed in a pod, only checked on a user's own machine."""
 
-import importlib
+import json
 import logging
+import os
 import shlex
 import site
 import subprocess
 import sys
 import tempfile
 from importlib import metadata
-from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from ensemble_runtime.errors import LoadError
+from ensemble_runtime.errors import LoadError, listed
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +25,31 @@ def provide(requirements: list[str], *, install: bool) -> None:
     if not install:
         raise LoadError(f"its requirements are not met; run: pip install {shlex.join(missing)}")
     log.info("installing %s", ", ".join(missing))
-    # The image is read-only. Unlike --target, --prefix reuses what the image has, such as torch.
-    prefix = Path(tempfile.mkdtemp(prefix="requirements-"))
+    # The image is read-only, so what it lacks goes into a folder that comes first. Resolving apart from
+    # installing is what reuses the rest: `--target` alone would fetch a second torch.
+    report = json.loads(_pip("--dry-run", "--report", "-", *requirements))["install"]
+    needed = {canonicalize_name(item["metadata"]["name"]): item["metadata"]["version"] for item in report}
+    providers = metadata.packages_distributions()
+    imported = {canonicalize_name(name) for module in list(sys.modules) for name in providers.get(module, ())}
+    if clash := sorted(imported & needed.keys()):
+        raise LoadError(
+            f"its requirements need another version of {listed(clash)}, which this process already uses; "
+            "loosen them, or build an `image` with them"
+        )
+    urls = {canonicalize_name(r.name): str(r) for r in map(Requirement, requirements) if r.url}
+    pinned = [urls.get(name, f"{name}=={version}") for name, version in needed.items()]
+    if pinned:
+        folder = tempfile.mkdtemp(prefix="requirements-")
+        _pip("--no-deps", "--target", folder, *pinned)
+        sys.path.insert(0, folder)
+        site.addsitedir(folder)
+        # So that pip, for a colocated model's requirements, sees these too.
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+
+def _pip(*arguments: str) -> str:
     flags = ["--quiet", "--no-cache-dir", "--no-input", "--disable-pip-version-check"]
-    pip = [sys.executable, "-m", "pip", "install", *flags]
-    _run([*pip, "--prefix", str(prefix), *requirements])
-    for folder in prefix.glob("lib*/python*/site-packages"):
-        sys.path.insert(0, str(folder))
-        site.addsitedir(str(folder))
-    importlib.invalidate_caches()
-
-
-def _run(command: list[str]) -> str:
+    command = [sys.executable, "-m", "pip", "install", *flags, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise LoadError(f"pip could not install its requirements: {done.stderr.strip()[-1000:]}")

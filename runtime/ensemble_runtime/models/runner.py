@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ensemble_runtime.errors import ServingError
+from ensemble_runtime.errors import ServingError, as_serving_error
 from ensemble_runtime.models import watchdog
+from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.passes import Passes, size_of
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.tensors import Tensors
@@ -38,10 +39,12 @@ class Pace:
 class Runner:
     """`infer` is one pass, over inputs that a batcher has validated, merged and padded."""
 
-    def __init__(self, work: Passes, *, digest: str, max_rows: int, instances: int, timeout: float) -> None:
+    def __init__(
+        self, work: Passes, cores: Cores, *, digest: str, max_rows: int, instances: int, timeout: float
+    ) -> None:
         self.signature = work.signature
         self.digest, self.max_rows, self.passes = digest, max_rows, instances
-        self._work, self._timeout = work, timeout
+        self._work, self._cores, self._timeout = work, cores, timeout
         self._pace = Pace() if work.loaded.inline else None
         self._jobs: queue.SimpleQueue[tuple[Tensors, int, float, Answer] | None] = queue.SimpleQueue()
         self._on_threads = 0
@@ -75,6 +78,7 @@ class Runner:
                 answer.set_exception(error)
         else:
             self._on_threads += 1
+            self._cores.passes += 1
             self._jobs.put((inputs, size, time.monotonic() + call.deadline - loop.time(), answer))
         return answer
 
@@ -105,13 +109,14 @@ class Runner:
             try:
                 outcome = self._run(inputs, size)
             except Exception as error:
-                outcome = error
+                outcome = as_serving_error(error)
             del watchdog.running[answer]
         with contextlib.suppress(RuntimeError):  # the loop has closed
             answer.get_loop().call_soon_threadsafe(self._settle, answer, outcome)
 
     def _settle(self, answer: Answer, outcome: Tensors | Exception) -> None:
         self._on_threads -= 1
+        self._cores.passes -= 1
         if answer.done():
             return
         if isinstance(outcome, Exception):

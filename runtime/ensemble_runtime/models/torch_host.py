@@ -114,11 +114,13 @@ class Host:
                     self(batch)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
-            raise LoadError(
-                f"it cannot be compiled, which on the CPU needs a C++ compiler: {cause}"
-            ) from error
+            log.warning(
+                "%s runs uncompiled; compiling for the CPU needs g++, and failed: %s", self.name, cause
+            )
+            self.function = eager
+            return
         # A shape that the compiled code does not cover runs as it is: no request waits for a compiler.
-        self.function = torch._dynamo.run(eager)  # type: ignore[no-untyped-call]
+        self.function = torch._dynamo.run(eager)
         gain = before / self._seconds(batches)
         if gain < 1:
             self.function = eager

@@ -3,6 +3,7 @@
 import importlib
 import zipfile
 from pathlib import Path
+from types import ModuleType
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.format import Loaded, Setup, files_in
@@ -21,20 +22,20 @@ _MEMBERS = {"archive_format": "pt2", "model.weights.h5": "keras", "data.pkl": "t
 
 
 def load(setup: Setup) -> Loaded:
-    loaded: Loaded
-    if setup.model.scheme == "builtin":
-        loaded = importlib.import_module("ensemble_runtime.models.builtin").load(setup)
-        return loaded
-    name = format_of(setup)
+    builtin = setup.model.scheme == "builtin"
+    module = (
+        importlib.import_module("ensemble_runtime.models.builtin") if builtin else _module(format_of(setup))
+    )
+    loaded: Loaded = module.load(setup)
+    return loaded
+
+
+def _module(name: str) -> ModuleType:
     try:
-        module = importlib.import_module(f"{__name__}.{name}")
+        return importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
         install = f"pip install 'ensemble-serving[{_FORMATS[name][0]}]'"
-        raise LoadError(
-            f"the {name} format needs {error.name}, which is not installed; run: {install}"
-        ) from None
-    loaded = module.load(setup)
-    return loaded
+        raise LoadError(f"the {name} format needs {error.name}, which is missing; run: {install}") from None
 
 
 def format_of(setup: Setup) -> str:

@@ -34,6 +34,7 @@ def load(setup: Setup) -> Loaded:
     with keras.device(device):
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
     graph = getattr(model, "_functional", None) or model  # a Sequential model holds its graph inside
+    convention: Convention
     found, convention = _described(graph) if getattr(graph, "inputs", None) else (None, "keywords")
     signature = signature_of(setup.model, found)
     if found is None:  # a subclass, which takes all its inputs as one argument

@@ -67,7 +67,7 @@ class Described:
 
 def _paths(spec: pytree.TreeSpec) -> list[list[Any]]:
     """For each leaf, the keys, attributes and indices that lead to it."""
-    leaves, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(spec.num_leaves), spec))
+    leaves: Any = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(spec.num_leaves), spec))[0]
     return [[dataclasses.astuple(step)[0] for step in path] for path, _ in leaves]
 
 

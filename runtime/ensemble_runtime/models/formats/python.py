@@ -135,7 +135,9 @@ def _convention(function: Any, signature: Signature, written: Convention | None)
     except ValueError:  # written in C
         return written or "positional"
     names = [tensor.name for tensor in signature.inputs]
-    tries: list[Convention] = [written] if written else ["keywords", "positional"][: 1 + (len(names) == 1)]  # type: ignore[assignment]
+    tries: list[Convention] = [written or "keywords"]
+    if not written and len(names) == 1:
+        tries.append("positional")
     for convention in tries:
         try:
             caller(parameters.bind, convention, signature.inputs)(dict.fromkeys(names))

@@ -1,5 +1,7 @@
 """A transformers repository. `classify` and `embed` take text or images; `raw` takes the model's tensors."""
 
+import torch
+
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup
@@ -9,7 +11,7 @@ from ensemble_runtime.models.formats.huggingface.repository import Repository
 from ensemble_runtime.models.formats.huggingface.text import Text
 from ensemble_runtime.models.torch_host import host_of, tolerance_of
 from ensemble_runtime.signature import BATCH, Signature, TensorType
-from ensemble_runtime.tensors import Tensors, strings
+from ensemble_runtime.tensors import Array, Tensors, strings
 
 
 def load(setup: Setup) -> Loaded:
@@ -25,8 +27,16 @@ def load(setup: Setup) -> Loaded:
     signature = signature_of(setup.model, found)
     takes, gives = signature.inputs[0].name, signature.outputs[0].name
 
+    # Compiled code is built for one number of threads.
+    cores = setup.cores if setup.device == "cpu" and not setup.model.compile else None
+
+    def call(tensors: Tensors) -> Array:
+        if cores and (threads := cores.threads(setup.threads)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        return host(tensors)[output.name]
+
     def forward(inputs: Tensors) -> Tensors:
-        return {gives: reader.run(list(inputs[takes]), lambda tensors: host(tensors)[output.name])}
+        return {gives: reader.run(list(inputs[takes]), call)}
 
     return Loaded(
         signature,

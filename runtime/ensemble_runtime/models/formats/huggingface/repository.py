@@ -54,7 +54,7 @@ class Repository:
 
     @cached_property
     def image_processor(self) -> Any:
-        return AutoImageProcessor.from_pretrained(self.path, **self._from)  # type: ignore[no-untyped-call]
+        return AutoImageProcessor.from_pretrained(self.path, **self._from)
 
     @cached_property
     def most_tokens(self) -> int:

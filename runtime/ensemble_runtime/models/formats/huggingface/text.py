@@ -14,7 +14,7 @@ from ensemble_runtime.tensors import Array, Tensors
 CHARACTERS_PER_TOKEN = 100  # more text than this for each token that fits is not even tokenised
 
 # What one more call of the model costs, in tokens: reading the weights, or launching the kernels.
-_CALL_TOKENS = {"cpu": 32, "cuda": 2048}
+_CALL_TOKENS = {"cpu": 32, "cuda": 2048, "cuda graph": 256}
 
 
 def groups(lengths: Sequence[int], call_tokens: int) -> list[list[int]]:
@@ -51,10 +51,10 @@ class Text:
         self._tokenizer, self._truncate = repository.tokenizer, repository.options["truncate"]
         sentences = repository.read("sentence_bert_config.json") if repository.task == "embed" else {}
         self._most = min(repository.most_tokens, sentences.get("max_seq_length") or repository.most_tokens)
-        self._call_tokens = _CALL_TOKENS[setup.device]
         unpadded = getattr(repository.config, "pad_token_id", None) is None
         self._alone = repository.task == "classify" and unpadded  # it could not tell padding from text
         self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
+        self._call_tokens = _CALL_TOKENS["cuda graph" if self._buckets else setup.device]
 
     def examples(self, rows: int) -> list[bytes]:
         return [b"A good film" + b" indeed" * min(row, self._most // 8) for row in range(rows)]
