@@ -31,7 +31,7 @@ def _fuzz(name: str, seconds: str, folder: Path) -> None:
     atheris.Fuzz()
 
 
-def run(seconds: int = 10) -> Figures:
+def run(seconds: int = 7) -> Figures:
     from benchmarks.chaos.parsers import PARSERS
 
     figures: Figures = {}

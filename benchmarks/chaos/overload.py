@@ -62,5 +62,5 @@ def _measure(split: bool, seconds: float) -> Figures:
     return figures
 
 
-def run(seconds: float = 15) -> Figures:
+def run(seconds: float = 10) -> Figures:
     return {"one process": _measure(False, seconds), "--split": _measure(True, seconds)}

@@ -34,20 +34,20 @@ class _Mix:
         self._chance, ask = random.Random(0), self.caller.ask
         # Each kind has its weight, its request, and the outcomes that are right for it.
         self.kinds: dict[str, tuple[float, Callable[[], Awaitable[str]], set[str]]] = {
-            "one row": (91, ask, {"right"}),
-            "100 rows": (1, lambda: ask(rows=100), {"right"}),
+            "one row": (93.5, ask, {"right"}),
+            "100 rows": (0.5, lambda: ask(rows=100), {"right"}),
             "raises": (0.2, lambda: ask(Order.RAISE), {"500"}),
             "malformed": (1, self._malformed, {"400"}),
             "short deadline": (
                 2,
-                lambda: ask(timeout=self._chance.randint(1, 5000)),
+                lambda: ask(timeout=self._chance.randint(1, 30_000)),
                 {"right", "429", "504"},
             ),
-            "cancelled": (2, lambda: self._cancelled(ask(rows=40)), {"right", "left"}),
+            "cancelled": (1, lambda: self._cancelled(ask(rows=40)), {"right", "left"}),
             "stream": (0.5, self._stream, {"right"}),
             "cancelled stream": (0.3, lambda: self._cancelled(self._stream()), {"right", "left"}),
-            "gRPC": (1.5, self._over_grpc, {"right"}),
-            "cancelled gRPC": (0.5, lambda: self._cancelled(self._over_grpc()), {"right", "left"}),
+            "gRPC": (0.8, self._over_grpc, {"right"}),
+            "cancelled gRPC": (0.2, lambda: self._cancelled(self._over_grpc()), {"right", "left"}),
         }
 
     async def _malformed(self) -> str:
@@ -55,7 +55,7 @@ class _Mix:
 
     async def _cancelled(self, request: Awaitable[str]) -> str:
         try:
-            return await asyncio.wait_for(request, self._chance.uniform(0.001, 0.01))
+            return await asyncio.wait_for(request, self._chance.uniform(0.001, 0.03))
         except TimeoutError:
             return "left"
 

@@ -82,10 +82,15 @@ BY_STATUS: dict[int, type[ServingError]] = {
 
 
 def as_serving_error(error: BaseException) -> ServingError:
-    """Anything else is a fault of the server: its traceback goes to the log, and not to the caller."""
+    """Anything else is a fault of the server: its traceback goes to the log, and not to the caller.
+
+    Either way the traceback is dropped. Its frames hold the request's tensors and the future that holds the
+    error, and such a cycle would keep the tensors until the collector next ran, thousands of requests later.
+    """
+    trace, error.__traceback__, error.__context__ = error.__traceback__, None, None
     if isinstance(error, ServingError):
         return error
-    frames = "".join(traceback.format_tb(error.__traceback__))
+    frames = "".join(traceback.format_tb(trace))
     logging.getLogger(__name__).error("internal error, %s:\n%s", type(error).__name__, frames)
     return ModelError(f"internal error ({type(error).__name__}); the server's log has the details")
 
