@@ -121,7 +121,7 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(manifest, split=False, env=None, arguments=()):
+def serve(manifest, split=False, env=None, arguments=(), command=(sys.executable, "-m", "ensemblectl")):
     """`manifest` is a file's path, a whole object, or a list of objects."""
     with tempfile.TemporaryDirectory() as folder:
         if not isinstance(manifest, Path):
@@ -131,7 +131,7 @@ def serve(manifest, split=False, env=None, arguments=()):
             )
             manifest.write_text(yaml.safe_dump_all(documents, default_style='"'))
         log_file = Path(folder, "log")
-        command = [sys.executable, "-m", "ensemblectl", "run", str(manifest), "--port", "0", *arguments]
+        command = [*command, "run", str(manifest), "--port", "0", *arguments]
         with log_file.open("w") as log:
             process = subprocess.Popen(
                 command + ["--split"] * split, stdout=log, stderr=log, env=os.environ | (env or {})

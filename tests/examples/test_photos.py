@@ -3,7 +3,8 @@ import torch
 from PIL import Image
 
 from ensemble_runtime.tensors import strings
-from tests.serving import EXAMPLES, ensemblectl, serve
+from tests.docs.pages import ROOT, commands, shell
+from tests.serving import EXAMPLES, serve
 
 CAT = EXAMPLES / "photos/cat.jpg"
 
@@ -21,11 +22,12 @@ def plain_probs(name):
 
 
 def test_resnet_and_vit_name_the_cat_with_the_mean_of_their_probabilities():
-    with serve(EXAMPLES / "photos/ensemble.yaml") as served:
-        printed = ensemblectl("infer", served.url, f"image=@{CAT}")
+    (run,), (infer,) = commands("README.md", "ensemblectl run"), commands("README.md", "ensemblectl infer")
+    with serve(ROOT / run.removeprefix("ensemblectl run ")) as served:
+        printed = shell(infer, served)
         probs = served.infer({"image": strings([CAT.read_bytes()], [1])})["probs"]
     (resnet, labels), (vit, _) = map(plain_probs, ["microsoft/resnet-50", "google/vit-base-patch16-224"])
     np.testing.assert_allclose(probs, (resnet + vit) / 2, atol=1e-5)
     best = labels[probs.argmax()]
     assert "cat" in best
-    assert best in printed.stdout, printed.stderr
+    assert best in printed
