@@ -4,6 +4,7 @@ MIB = 2**20
 
 BODY_BYTES = 128 * MIB  # after decompression
 OUTLINE_BYTES = 4 * MIB  # of JSON that is not a tensor's data
+TYPED_BYTES = 32 * MIB  # of gRPC's typed `contents`, which protobuf expands many times over
 BYTES_IN_FLIGHT = 512 * MIB
 SMALL_BYTES, BYTES_KEPT_FOR_SMALL = MIB, 64 * MIB
 REQUEST_OVERHEAD_BYTES = 64 * 1024  # charged to each request, so that tiny ones are bounded too

@@ -11,6 +11,8 @@ from benchmarks.chaos import overload
 from benchmarks.chaos.load import ask, body_of, model
 from benchmarks.chaos.subject import Order
 from benchmarks.chaos.watch import watching
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import DeadlineError, OverloadedError
 from tests.batching import stubs
 from tests.faults.sockets import start_request
@@ -26,7 +28,9 @@ class Ahead:
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize(("depths", "deadline"), [((), 4), ((2,), 20), ((2, 3), 5), ((2, 3), 20)])
+@pytest.mark.parametrize(
+    ("depths", "deadline"), [((), 4), ((2,), 20), ((2, 3), 3), ((2, 3), 5), ((2, 3), 20)]
+)
 async def test_at_five_times_the_capacity_nine_tenths_of_it_is_answered_in_time(depths, deadline):
     loop, chance, outcomes = asyncio.get_running_loop(), random.Random(0), Counter()
 
@@ -36,7 +40,7 @@ async def test_at_five_times_the_capacity_nine_tenths_of_it_is_answered_in_time(
 
     front = stubs.batcher(stub := stubs.Stub(jitter))
     for passes in depths:
-        front = stubs.batcher(Ahead(front, passes))
+        front = Batcher("stub", Ahead(front, passes), Policy(), ahead=True)
 
     async def request(number):
         try:

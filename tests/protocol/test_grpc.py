@@ -83,6 +83,12 @@ def test_a_message_past_the_limit_once_decompressed_is_refused(channel):
     assert code == StatusCode.RESOURCE_EXHAUSTED
 
 
+def test_typed_contents_past_their_limit_are_refused_with_the_way_round_it(stub):
+    large = request(datatype="BYTES", shape=[1], bytes_contents=[bytes(limits.TYPED_BYTES)])
+    code, text = failure(stub.ModelInfer, large)
+    assert code == StatusCode.INVALID_ARGUMENT and "32 MiB; use raw_input_contents" in text
+
+
 def test_each_kind_of_error_has_its_own_code(stub, tmp_path):
     assert failure(stub.ModelInfer, request("nobody"))[0] == StatusCode.NOT_FOUND
     assert failure(stub.ModelInfer, rows([13]))[0] == StatusCode.INTERNAL

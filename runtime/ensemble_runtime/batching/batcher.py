@@ -54,6 +54,7 @@ class _Pass:
     parts: list[_Part]
     suspect: bool = False
     backlog: bool = False
+    depth: int = 1
     call: Call = field(init=False)
     padded: dict[str, int] = field(init=False)
     started: float = 0.0
@@ -61,7 +62,10 @@ class _Pass:
 
 
 class Batcher:
-    def __init__(self, name: str, inner: Servable, policy: Policy) -> None:
+    def __init__(self, name: str, inner: Servable, policy: Policy, ahead: bool = False) -> None:
+        """`ahead` says that half of the passes of `inner` only wait there, to be at hand."""
+        self._ahead, self._at_once = ahead, 1
+        self._budget = math.inf  # the seconds that the latest call came with
         self.name, self.signature, self._inner, self.policy = name, inner.signature, inner, policy
         self.max_rows = inner.max_rows if self.signature.batched else 1
         self._loop = asyncio.get_running_loop()
@@ -91,6 +95,7 @@ class Batcher:
         now, rank = self._loop.time(), call.priority or math.inf
         if self._queue.rows:
             self._admit(layout.rows, rank, call.deadline - now)
+        self._budget = call.deadline - now
         key = answer if call.suspect else (layout.key, call.outputs)
         length = layout.length if layout.padded else None
         entry = _Entry(
@@ -124,10 +129,16 @@ class Batcher:
         seconds_left *= _TRUSTED
         if (waiting + 1) * self._pace.seconds > seconds_left:
             ahead = self._queue.rows_ahead(rank, count)
-            wait = self._pace.wait(ahead + count, len(self._running), self.passes)
+            wait = self._pace.wait(ahead + count, len(self._running))
             # A place in the very next batch is free. Refusing it would leave the passes nearly empty.
             if ahead and ahead + count > self.max_rows and wait > seconds_left:
                 raise OverloadedError(f"the queue is {wait:.2f}s long, past the deadline; try again shortly")
+
+    def _depth(self) -> int:
+        """How many passes to keep in flight. None is sent ahead that would end after its deadline."""
+        passes = self.passes
+        self._at_once = max(passes // 2, 1) if self._ahead else passes
+        return max(self._pace.in_time(passes, _TRUSTED * self._budget), self._at_once)
 
     def _wake(self) -> None:
         # Soon rather than now, so that the calls that arrive in one turn of the loop go together.
@@ -139,7 +150,8 @@ class Batcher:
         self._scheduled = False
         now = max(self._loop.time(), at)
         # Counted beforehand: passes that end at once must not keep the loop from its other work.
-        for _ in range(self.passes - len(self._running)):
+        passes = self._depth()
+        for _ in range(passes - len(self._running)):
             if self._again:
                 self._launch(self._again.popleft(), now)
             elif not self._queue.rows:
@@ -152,7 +164,7 @@ class Batcher:
                     self._timer.cancel()
                 self._timer = self._loop.call_at(due := self._queue.due(), self._dispatch, due)
                 return
-        if (self._again or self._queue.rows) and len(self._running) < self.passes:
+        if (self._again or self._queue.rows) and len(self._running) < passes:
             self._wake()
 
     def _launch(self, batch: _Pass, now: float) -> None:
@@ -162,6 +174,7 @@ class Batcher:
         batch.parts = [part for part in batch.parts if not part[0].answer.done()]
         if not batch.parts:
             return
+        batch.depth = max(len(self._running) + 1, self._at_once)
         batch.call = _shared_call(self.name, batch)
         batch.started, batch.started_exactly = now, time.perf_counter()
         try:
@@ -195,13 +208,13 @@ class Batcher:
         count = sum([stop - start for _, start, stop in batch.parts])
         seconds = self._loop.time() - batch.started
         if answer.cancelled():
-            self._pace.passed(max(seconds, self._pace.seconds), count, batch.backlog)
+            self._pace.passed(max(seconds, self._pace.seconds), count, batch.backlog, batch.depth)
             for entry, _, _ in batch.parts:  # they have all left, unless the model cancelled itself
                 self._fail(entry, ModelError("the model's work was cancelled"))
             return
         try:
             outputs = answer.result()
-            self._pace.passed(seconds, count, batch.backlog)
+            self._pace.passed(seconds, count, batch.backlog, batch.depth)
             if batch.padded:
                 self._account(batch, count)
             self._deliver(batch, outputs)

@@ -10,19 +10,28 @@ _LEAST_OVERHEAD, _MOST_OVERHEAD = 32.0, 8192.0
 class Pace:
     def __init__(self, max_rows: int) -> None:
         self.seconds = 0.0  # of a pass, from launch to answer
+        self.interval = 0.0  # between the ends of passes, when every instance is busy
         self._fill = float(max_rows)  # rows in a pass while others wait; a lone call says nothing of it
         self._samples = 0
         self._positions = self._cost = self._variance = self._covariance = 0.0
 
-    def passed(self, seconds: float, rows: int, backlog: bool) -> None:
+    def passed(self, seconds: float, rows: int, backlog: bool, depth: int) -> None:
+        """`depth` is how many passes shared those seconds."""
+        self.interval += (seconds / depth - self.interval) * (_WEIGHT if self.seconds else 1)
         self.seconds += (seconds - self.seconds) * (_WEIGHT if self.seconds else 1)
         if backlog:
             self._fill += (rows - self._fill) * _WEIGHT
 
-    def wait(self, rows: int, running: int, passes: int) -> float:
+    def wait(self, rows: int, running: int) -> float:
         """Seconds until `rows` waiting rows have been answered."""
         # Not rounded up to whole rounds: passes that overlap end one after another, not together.
-        return max((running + math.ceil(rows / self._fill)) / passes, 1) * self.seconds
+        return max((running + math.ceil(rows / self._fill)) * self.interval, self.seconds)
+
+    def in_time(self, passes: int, seconds: float) -> int:
+        """How many of these passes can be in flight, so that the next still ends within `seconds`."""
+        if not self.interval or (passes + 1) * self.interval <= seconds:
+            return passes
+        return int(seconds / self.interval) - 1
 
     def cost(self, positions: int, seconds: float) -> None:
         """Fit seconds = fixed + slope * positions to the passes, forgetting the old ones."""

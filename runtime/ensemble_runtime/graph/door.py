@@ -26,7 +26,7 @@ def with_door(graph: Graph) -> Servable:
     # The door's own batches must never fill a model's queue, or a lone request would be refused.
     if limit < _GROWTH * graph.passes * graph.max_rows:
         return graph
-    return Batcher(ROUTER, graph, Policy(max_queued_rows=limit))
+    return Batcher(ROUTER, graph, Policy(max_queued_rows=limit), ahead=True)
 
 
 def keeps_rows(plan: Plan) -> bool:

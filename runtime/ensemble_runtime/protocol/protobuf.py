@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.limits import MIB, TENSORS
+from ensemble_runtime.errors import InvalidError, TooLargeError
+from ensemble_runtime.limits import MIB, TENSORS, TYPED_BYTES
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.protocol.schema import message
@@ -154,7 +154,7 @@ def _split(data: memoryview) -> tuple[bytes, list[Buffer]]:
     """Take the raw tensors out. Fields are counted, because millions of empty ones would fill memory."""
     rest: list[Buffer] = []
     raw: list[Buffer] = []
-    at = other = 0
+    at = other = typed = 0
     while (start := at) < len(data):
         tag, at = _varint(data, at)
         size = 0
@@ -170,7 +170,9 @@ def _split(data: memoryview) -> tuple[bytes, list[Buffer]]:
             raw.append(data[at - size : at])
         else:
             rest.append(data[start:at])
-            other += 0 if tag >> 3 == _INPUTS else size
+            typed, other = (typed + size, other) if tag >> 3 == _INPUTS else (typed, other + size)
+        if typed > TYPED_BYTES:
+            raise TooLargeError(f"`contents` are limited to {TYPED_BYTES // MIB} MiB; use raw_input_contents")
         if len(rest) + len(raw) > _MOST_FIELDS or other > MIB:
             raise InvalidError(f"the request is past the limit of {TENSORS} tensors and 1 MiB of parameters")
     return b"".join(rest), raw

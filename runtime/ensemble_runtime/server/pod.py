@@ -114,7 +114,8 @@ class Pod:
         batching = {model.name: model.batching for model in spec.models} if spec else {}
         for pool in self.pools:
             for name in pool.offers:
-                models[name] = Batcher(name, LinkedModel(name, pool), _policy(batching[name], True))
+                policy = _policy(batching[name], True)
+                models[name] = Batcher(name, LinkedModel(name, pool), policy, ahead=True)
         # On a laptop every member is about to arrive, and a first answer without one would only confuse.
         if self.config.local and models.keys() < batching.keys():
             return
