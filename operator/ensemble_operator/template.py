@@ -29,6 +29,7 @@ _MERGE_KEYS = {
     "ports": "containerPort",
     "topologySpreadConstraints": "topologyKey",
 }
+_ONE_SOURCE = {"volumes", "env"}  # an item of these replaces its namesake, since two sources would clash
 
 
 def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Object:
@@ -83,7 +84,8 @@ def patched(base: Any, patch: Any, field: str = "") -> Any:
     if key and isinstance(patch, list) and all(isinstance(item, dict) for item in patch):
         items = {str(item.get(key)): item for item in base or []}
         for item in patch:
-            items[str(item.get(key))] = patched(items.get(str(item.get(key))), item)
+            name = str(item.get(key))
+            items[name] = patched(None if field in _ONE_SOURCE else items.get(name), item)
         return list(items.values())
     return patch
 

@@ -78,7 +78,7 @@ def test_serving_goes_on_while_the_api_server_is_down(space):
     with space.load("alone", callers=2, pause=0.02) as outcomes:
         run(ROOT / "hack/cluster", "pause")
         try:
-            with pytest.raises(RefusedError, match=r"(?i)timeout"):
+            with pytest.raises(RefusedError, match=r"deadline exceeded|[Tt]imeout"):
                 space("get", "--raw=/readyz", "--request-timeout=5s")
         finally:
             run(ROOT / "hack/cluster", "resume")

@@ -22,7 +22,7 @@ def test_each_failing_member_is_named_with_its_cause(space):
         "PodRefused": (model("privileged", podTemplate={"spec": {"hostIPC": True}}), "PodSecurity"),
     }
     space.apply(ensemble("sick", models=[entry for entry, _ in models.values()], combine={"method": "mean"}))
-    wide = model("wide", "x.repeat(2).reshape(-1, 2)", colocateWith="router")
+    wide = model("wide", "x.repeat(2).reshape(-1, 2)", colocateWith="router", resources=None)
     wide["outputs"][0]["shape"] = ["batch", 2]
     space.apply(ensemble("misfit", models=[model("narrow"), wide], combine={"method": "mean"}))
 

@@ -83,6 +83,12 @@ def test_a_pod_template_merges_by_name_and_cannot_change_the_labels_that_select_
     assert label(template, "service") == "demo" and template["metadata"]["labels"]["team"] == "vision"
 
 
+def test_a_volume_in_a_pod_template_replaces_its_namesake():
+    cache = {"name": "home", "persistentVolumeClaim": {"claimName": "cache"}}
+    item = ensemble("demo", models=[model("a", podTemplate={"spec": {"volumes": [cache]}})])
+    assert [volume for volume in pod(item, "a")["spec"]["volumes"] if volume["name"] == "home"] == [cache]
+
+
 def test_the_network_policy_covers_model_pods_and_admits_only_their_router_and_scrapers():
     policy = objects(pair(), "NetworkPolicy")[None]["spec"]
     (rule,) = policy["ingress"]
