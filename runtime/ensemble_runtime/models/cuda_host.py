@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +38,30 @@ class _Instance(threading.local):
         self.pool = torch.cuda.graph_pool_handle()  # shared, as its graphs never run at the same time
 
 
+class _Turns:
+    """Passes that share the GPU end together, and it idles while both reload. In turn, one always waits."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._last = torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        with self._lock:
+            self._last.wait()  # the stream waits, not the thread
+            yield
+            self._last.record()
+
+
 class CudaHost(Host):
     instances = 2  # so that one batch is copied and launched while another computes
 
     def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
         super().__init__(function, setup, signature)
         self._own = _Instance()
+        # A model of sequences reads its mask on the host, and would do so holding its turn.
+        at_once = setup.model.instances or signature.padded_dims
+        self._turn = contextlib.nullcontext if at_once else _Turns().take
         self._batched = next((t for t in signature.inputs if t.batch_axis is not None), None)
         # Both stay off until the warm-up has shown that spare rows change nothing.
         self._captures, self._most_rows = False, 0
@@ -57,10 +75,13 @@ class CudaHost(Host):
             if graph := own.graphs.get(key):
                 for name, tensor in graph.inputs.items():
                     tensor.copy_(pinned[name], non_blocking=True)
-                graph.graph.replay()
+                with self._turn():
+                    graph.graph.replay()
                 result = graph.outputs
             else:
-                result = named(self.function(_moved(pinned, "cuda")), self.signature.outputs)
+                values = _moved(pinned, "cuda")
+                with self._turn():
+                    result = named(self.function(values), self.signature.outputs)
             back = _moved(result, "cpu")
             own.done.record()
             own.done.synchronize()

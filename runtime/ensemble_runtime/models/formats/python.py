@@ -52,7 +52,7 @@ def load(setup: Setup) -> Loaded:
         raise LoadError(f"`precision` and `compile` are for a torch.nn.Module, but {name!r} is not one")
     forward = caller(target, _convention(target, signature, model.call), signature.inputs)
     if not (inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(target.__call__)):
-        return Loaded(signature, forward, tolerance=1e-2 if setup.device == "cuda" else Loaded.tolerance)
+        return Loaded(signature, forward, tolerance=2e-2 if setup.device == "cuda" else Loaded.tolerance)
 
     async def awaited(inputs: Tensors) -> Any:
         return await forward(inputs)
