@@ -14,13 +14,13 @@ TEXT = "hf://distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def text() -> Work:
-    work = text_work(TEXT, "cpu", batch_sizes=(8, 16, 32, 64))
+    work = text_work(TEXT, "cpu", batch_sizes=(8, 16, 32))
     return replace(work, rows=work.rows[:256])
 
 
 if __name__ == "__main__":
     works = {
-        "resnet-and-vit": lambda: photo_work(PHOTOS, "cpu", 32, batch_sizes=(1, 2, 4, 8, 16), connections=16),
+        "resnet-and-vit": lambda: photo_work(PHOTOS, "cpu", 32, batch_sizes=(1, 4, 8), connections=8),
         "distilbert": text,
     }
-    main(__doc__, works, seconds=8)
+    main(__doc__, works, seconds=6)
