@@ -1,6 +1,8 @@
 """Every Prometheus metric of a serving pod. Label values come from the manifest, never from a request."""
 
-from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+from prometheus_client import Counter, Gauge, disable_created_metrics
+
+from ensemble_runtime.histogram import Histogram
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -9,7 +11,7 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def _duration(what: str, description: str, label: str) -> Histogram:
-    return Histogram(f"ensemble_{what}_duration_seconds", description, [label], buckets=_SECONDS)
+    return Histogram(f"ensemble_{what}_duration_seconds", description, label, _SECONDS)
 
 
 # Where requests arrive.
@@ -30,6 +32,7 @@ DISAGREED = Counter(
     ["step", "member"],
 )
 REPLICAS = Gauge("ensemble_replicas", "Replicas that this router can call.", ["model"])
+WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been met, and fits.", ["model"])
 
 # At each queue. The door's is labelled `router`.
 QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
@@ -40,7 +43,7 @@ PADDING = Counter(
 )
 
 # Where a model runs.
-BATCH_ROWS = Histogram("ensemble_batch_rows", "Rows in each forward pass.", ["model"], buckets=_ROWS)
+BATCH_ROWS = Histogram("ensemble_batch_rows", "Rows in each forward pass.", "model", _ROWS)
 PASS_SECONDS = _duration("pass", "Time of each forward pass.", "model")
 BUSY_SECONDS = Counter(
     "ensemble_busy_seconds_total", "Time in passes, per instance; its rate is utilisation.", ["model"]

@@ -135,10 +135,10 @@ def test_the_monitor_looks_where_the_operator_does_and_each_object_has_the_given
 
 
 def test_every_metric_is_on_the_dashboard(dashboard):
-    defined = [
-        value for name, value in vars(metrics).items() if name.isupper() and hasattr(value, "describe")
-    ]
-    assert defined and [m for m in defined if m.describe()[0].name not in str(dashboard["panels"])] == []
+    defined = [value for name, value in vars(metrics).items() if name.isupper() and hasattr(value, "collect")]
+    assert (
+        defined and [m for m in defined if next(iter(m.collect())).name not in str(dashboard["panels"])] == []
+    )
 
 
 def test_every_alert_fires_for_the_sick_service_and_none_for_the_well_one(api, chart):

@@ -174,7 +174,7 @@ def test_with_keys_only_the_probes_are_open_and_a_drain_finishes_the_calls_in_fl
         (requests := queue.Queue()).put(gate(other, "streamed"))
         stream = stub.ModelStreamInfer(iter(requests.get, None), metadata=right)
         eventually(lambda: (tmp_path / "entered").exists() and (other / "entered").exists())
-        served.process.send_signal(signal.SIGTERM)
+        served.process.send_signal(signal.SIGINT)  # SIGTERM would first wait 25 s for these two calls
 
         def is_closed():
             try:

@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from ensemble_runtime import metrics, tracing
@@ -35,7 +34,7 @@ _KNOWN_LAYOUTS = 4096
 _TRUSTED = 0.8
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
+@dataclass(slots=True, eq=False)
 class _Entry(Waiting):
     inputs: Tensors
     call: Call
@@ -73,7 +72,7 @@ class Batcher:
         self._pace = Pace(self.max_rows)
         self._entries: dict[Answer, _Entry] = {}
         self._again: deque[_Pass] = deque()
-        self._running: dict[Answer, _Pass] = {}
+        self._running: dict[Answer, _Pass | None] = {}  # None for one that went straight
         self._scheduled = False
         self._timer: asyncio.TimerHandle | None = None
         # A layout depends on shapes alone unless some input has no `batch`, whose value then counts.
@@ -87,7 +86,10 @@ class Batcher:
         return self._inner.passes
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
-        layout, answer = self._layout(inputs), self._loop.create_future()
+        layout = self._layout(inputs)
+        if not call.retry and self._can_go_straight(layout, call):
+            return self._go_straight(inputs, call)
+        answer: Answer = self._loop.create_future()
         if not layout.rows:
             wanted = [t for t in self.signature.outputs if call.outputs is None or t.name in call.outputs]
             answer.set_result(rows.empty(wanted, layout.sizes))
@@ -98,9 +100,7 @@ class Batcher:
         self._budget = call.deadline - now
         key = answer if call.suspect else (layout.key, call.outputs)
         length = layout.length if layout.padded else None
-        entry = _Entry(
-            layout.rows, key, length, rank, now, inputs=inputs, call=call, layout=layout, answer=answer
-        )
+        entry = _Entry(layout.rows, key, length, rank, now, 0, inputs, call, layout, answer)
         if call.span is not None:
             entry.span = tracing.child(f"queue {self.name}", call.span)
             tracing.end_with(entry.span, answer)
@@ -108,6 +108,19 @@ class Batcher:
         self._queue.add(entry)
         answer.add_done_callback(self._abandon)
         self._wake()
+        return answer
+
+    def _can_go_straight(self, layout: rows.Layout, call: Call) -> bool:
+        """A batch that was gathered further out, and finds a free pass, has no use for the queue."""
+        plain = 0 < layout.rows <= self.max_rows and not (layout.padded or self.policy.delay or call.span)
+        return plain and not (self._queue.rows or self._again) and len(self._running) < self.passes
+
+    def _go_straight(self, inputs: Tensors, call: Call) -> Answer:
+        self._waits.observe(0)
+        answer = self._inner.infer(inputs, call)
+        if not answer.done():
+            self._running[answer] = None
+            answer.add_done_callback(self._finish)
         return answer
 
     def _layout(self, inputs: Tensors) -> rows.Layout:
@@ -144,10 +157,17 @@ class Batcher:
         # Soon rather than now, so that the calls that arrive in one turn of the loop go together.
         if not self._scheduled:
             self._scheduled = True
-            self._loop.call_soon(self._dispatch)
+            self._loop.call_soon(self._gather, 0)
+
+    def _gather(self, seen: int) -> None:
+        """Under load, more calls came in while these were being read: take turns until one brings none."""
+        if seen < self._queue.rows < self.max_rows and len(self._entries) > 1:
+            self._loop.call_soon(self._gather, self._queue.rows)
+        else:
+            self._scheduled = False
+            self._dispatch()
 
     def _dispatch(self, at: float = 0.0) -> None:
-        self._scheduled = False
         now = max(self._loop.time(), at)
         # Counted beforehand: passes that end at once must not keep the loop from its other work.
         passes = self._depth()
@@ -188,7 +208,7 @@ class Batcher:
             self._settle(batch, answer)
         else:
             self._running[answer] = batch
-            answer.add_done_callback(partial(self._finish, batch))
+            answer.add_done_callback(self._finish)
 
     def _assemble(self, batch: _Pass) -> Tensors:
         types, dims = self.signature.inputs, self.signature.padded_dims
@@ -199,10 +219,11 @@ class Batcher:
         ]
         return rows.merge(types, tensors, batch.padded)
 
-    def _finish(self, batch: _Pass, answer: Answer) -> None:
-        del self._running[answer]
-        self._settle(batch, answer)
-        self._dispatch()
+    def _finish(self, answer: Answer) -> None:
+        if batch := self._running.pop(answer):
+            self._settle(batch, answer)
+        if self._queue.rows or self._again:
+            self._dispatch()
 
     def _settle(self, batch: _Pass, answer: Answer) -> None:
         count = sum([stop - start for _, start, stop in batch.parts])
@@ -271,7 +292,7 @@ class Batcher:
         """A call has failed, timed out or lost its caller. Drop its rows, and passes that only it wanted."""
         self._queue.remove(self._entries.pop(answer))
         for running, batch in self._running.items():
-            if all(part[0].answer.done() for part in batch.parts):
+            if batch and all(part[0].answer.done() for part in batch.parts):
                 running.cancel()
 
 

@@ -30,7 +30,7 @@ class Waiting:
     length: int | None  # None where nothing is padded
     rank: float  # lower goes first
     arrived: float
-    taken: int = 0
+    taken: int
 
 
 W = TypeVar("W", bound=Waiting)

@@ -24,8 +24,8 @@ class Graph:
 
     @property
     def passes(self) -> int:
-        """Enough to keep every stage busy, and one more, so that each has its next batch at hand."""
-        return self._depth * max([model.passes for model in self._models], default=0) + 1
+        """Enough for every stage to have its next batch at hand. A link's passes allow for that already."""
+        return max(self._depth * max([model.passes for model in self._models], default=0), self._depth + 1)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent

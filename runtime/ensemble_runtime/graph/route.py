@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from prometheus_client import Histogram
-
 from ensemble_runtime import metrics
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.graph.watch import Watch
+from ensemble_runtime.histogram import Series
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Tensors, scalar
 
@@ -23,7 +22,7 @@ class Route(NamedTuple):
     streams: set[str]  # those of them that can be sent slice by slice
     clocks: dict[str, list[CombineNode]]  # by step, the combine steps whose timeout starts with it
     defaults: Tensors  # of the request's scalars
-    seconds: dict[str, Histogram]
+    seconds: dict[str, Series]
     watch: Watch
 
 

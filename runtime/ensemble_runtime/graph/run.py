@@ -127,9 +127,12 @@ class Run:
                 answer.set_exception(error)
         if call.span is not None:
             tracing.end_with(call.span, answer)
+        self._running[node.name] = answer
+        if answer.done():  # a short pass, run on the spot
+            self._finish(node.name, matched, started, answer)
+            return
         if node.timeout:
             self._timers[node.name] = loop.call_later(node.timeout, self._time_out, node)
-        self._running[node.name] = answer
         answer.add_done_callback(partial(self._finish, node.name, matched, started))
 
     def _finish(self, name: str, matched: Array | None, started: float, answer: Answer) -> None:

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -59,6 +59,11 @@ def check_outline(text: Buffer) -> None:
 
 
 def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Raw) -> Array:
+    if len(data) <= _CHUNK_BYTES and (flat := _flat(datatype, tuple(shape))):
+        try:
+            return np.ndarray(shape, DTYPES[datatype], flat[1](*flat[0](data)))
+        except (msgspec.DecodeError, struct.error, OverflowError):
+            pass  # it is nested or wrong, and the long way finds out which
     opening = _OPENING.match(data)
     depth = opening.group().count(b"[") if opening else 0
     try:
@@ -70,10 +75,7 @@ def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Ra
             return np.empty(shape, DTYPES[datatype])
         if datatype == "BYTES":
             return _strings(data, depth, shape)
-        if depth == 1 and len(data) <= _CHUNK_BYTES:
-            packed: Buffer = _pack(data, datatype, 0)
-        else:
-            packed = _pack_long(bytes(data), datatype, depth, shape)
+        packed = _pack_long(bytes(data), datatype, depth, shape)
         if datatype == "BF16":
             return _bfloat16(np.frombuffer(packed, np.float32), shape)
         dtype = DTYPES[datatype]
@@ -84,6 +86,15 @@ def decode_data(name: str, datatype: str, shape: Sequence[int], data: msgspec.Ra
     except (ValueError, msgspec.DecodeError) as error:
         problem = str(error).replace("`$", "`data")
     raise InvalidError(f"tensor {name!r:.80}: expected {datatype} {list(shape)}, but {problem}")
+
+
+@functools.lru_cache(1024)
+def _flat(datatype: str, shape: tuple[int, ...]) -> tuple[Callable[..., Any], Callable[..., bytes]] | None:
+    """How to read and pack a flat list of just these numbers, which is what most requests bring."""
+    if datatype in ("BYTES", "BF16"):
+        return None
+    packer = struct.Struct(f"<{math.prod(shape)}{_CODES[datatype]}")
+    return _decoder(_ELEMENTS.get(datatype, int), 1).decode, packer.pack
 
 
 def _strings(data: msgspec.Raw, depth: int, shape: Sequence[int]) -> Array:
@@ -137,7 +148,7 @@ def _chunks(text: bytes) -> Iterator[bytes]:
     yield text[start:-1]
 
 
-def _pack(flat: msgspec.Raw | bytes, datatype: str, before: int) -> bytes:
+def _pack(flat: bytes, datatype: str, before: int) -> bytes:
     element = _ELEMENTS.get(datatype, int)
     try:
         try:

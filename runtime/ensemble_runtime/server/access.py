@@ -20,21 +20,25 @@ class Access:
         self._keys, self._loopback = keys, is_loopback(host)
         self._known_host: str | None = None
 
+    def check(self, headers: Mapping[str, str]) -> None:
+        self.check_caller(headers)
+        self.check_key(headers)
+
     def check_caller(self, headers: Mapping[str, str]) -> None:
         """For every route, the open ones too."""
-        host = headers.get("Host")
+        host = headers.get("host")
         if self._loopback and host != self._known_host:
             # A page can point its own domain at 127.0.0.1, and is then of the same origin.
             if host is not None and not is_loopback(_hostname(host)):
                 raise ForbiddenError("this server answers to localhost only; see `ensemblectl run --host`")
             self._known_host = host
-        origin = headers.get("Origin")
-        if origin is not None and origin.partition("://")[2] not in (host, headers.get("X-Forwarded-Host")):
+        origin = headers.get("origin")
+        if origin is not None and origin.partition("://")[2] not in (host, headers.get("x-forwarded-host")):
             raise ForbiddenError("a web page of another origin may not call this server")
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         if self._keys.required:
-            self._keys.check(headers.get("Authorization"))
+            self._keys.check(headers.get("authorization"))
 
 
 def _hostname(host: str) -> str | None:

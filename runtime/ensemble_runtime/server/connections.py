@@ -16,6 +16,7 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 from ensemble_runtime import limits
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.server.lane import Connection, Lane
 
 
 class _Connection(web.RequestHandler):
@@ -24,10 +25,13 @@ class _Connection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=limits.IDLE_CONNECTION_SECONDS,
+            keepalive_timeout=2**30,  # it cannot see the lane's requests; the sweep ends idle connections
             auto_decompress=False,  # it would inflate even a body that has been refused, and never yield
         )
         self._server, self._activity = server, activity
+        self._lane: Lane | None = server.lane(self)  # None once the connection is aiohttp's for good
+        self._lent = False  # to aiohttp, for one whole request
+        self._queued = b""  # came while the lane was answering
         self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
         self.handling = self._in_head = False
         self.waited = 0  # sweeps since its latest request came or was answered
@@ -43,13 +47,42 @@ class _Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         self._server.open.pop(self, None)
         self._let_go()
+        if self._lane and self._lane.pending:
+            self._lane.pending.cancel()
+        self._lane = None
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._moved += len(data)
+        lane = self._lane
+        if lane is None or self._lent:
+            self._moved += len(data)
+            self.hand_over(data, whole=not data and self._lent)  # aiohttp itself calls this with no data
+        elif lane.pending:  # pipelined, so it must wait its turn
+            self._queued += data
+            self._wire.pause_reading()
+        elif self._held:  # aiohttp knows how to wait for a caller who does not read
+            lane.raw.append(data)
+            lane.leave()
+        elif data:
+            self.waited = self.waited if lane.raw else 0
+            lane.feed(data)
+
+    def hand_over(self, data: bytes, whole: bool) -> None:
+        self._lent = whole
+        if not whole:
+            self._lane = None
         if not self.handling and data and self.body.is_eof():
             self._in_head = True
         super().data_received(data)
+
+    def answered(self, parts: tuple[bytes, ...]) -> None:
+        self.waited = 0
+        if not self._wire.is_closing():
+            self._wire.writelines(parts)
+            if self._queued:
+                data, self._queued = self._queued, b""
+                self._wire.resume_reading()
+                self.hand_over(data, whole=False)
 
     def begin(self, body: StreamReader) -> None:
         self.body, self.handling, self._in_head, self.waited = body, True, False, 0
@@ -57,7 +90,7 @@ class _Connection(web.RequestHandler):
 
     def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: float | None) -> None:
         """aiohttp's word that a response has been written."""
-        self.handling, self.waited = False, 0
+        self.handling, self._lent, self.waited = False, False, 0
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -79,16 +112,21 @@ class _Connection(web.RequestHandler):
     @property
     def computing(self) -> bool:
         """Whether it waits for us, and not we for it."""
-        return self.handling and self.body.is_eof() and not self._held
+        in_lane = self._lane is not None and self._lane.pending is not None
+        return in_lane or (self.handling and self.body.is_eof() and not self._held)
 
     def sweep(self, crowded: bool) -> None:
         self.waited += 1
+        if self._lane and self._lane.raw and self.waited > 1:
+            self._lane.leave()  # a request that is slow to arrive
         moved, self._moved = self._moved, 0
         if self._held:
             unsent = self._wire.get_write_buffer_size()
             moved, self._unsent = moved + max(self._unsent - unsent, 0), unsent
         elif self.computing or not (self.handling or self._in_head):
             self._patience = limits.BODY_STALL_SECONDS
+            if self.waited > limits.IDLE_CONNECTION_SECONDS and not self.computing:
+                self.drop()
             return
         # Each byte buys a little time, so a trickle cannot hold its memory for ever.
         rate, most = limits.SLOWEST_BYTES_A_SECOND, limits.BODY_STALL_SECONDS
@@ -109,10 +147,13 @@ class _Connection(web.RequestHandler):
 
 class Server(web.Server):
     def __init__(
-        self, handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]], activity: Activity
+        self,
+        handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
+        activity: Activity,
+        lane: Callable[[Connection], Lane],
     ) -> None:
         super().__init__(handler, request_factory=self._request, handler_cancellation=True)
-        self._activity = activity
+        self._activity, self.lane = activity, lane
         self.open: dict[_Connection, None] = {}
         self._sweep()
 

@@ -4,21 +4,33 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ensemble_runtime import metrics, tracing
-from ensemble_runtime.errors import DeadlineError, InvalidError, ServingError, listed
+from ensemble_runtime.errors import InvalidError, ServingError, listed
 from ensemble_runtime.graph.door import keeps_rows, with_door
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.protocol.extensions import classified
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
-from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.servable import Answer, Call, Emit
+from ensemble_runtime.server.deadlines import Deadlines
 from ensemble_runtime.tensors import Tensors, scalar
 
 log = logging.getLogger(__name__)
 
 _OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
 _SECONDS_BETWEEN_LOGS = 0.1
+
+
+@dataclass(slots=True)
+class Exchange:
+    """A request that has begun."""
+
+    request: Request
+    call: Call
+    answer: Answer
+    started: float
 
 
 class Endpoint:
@@ -32,72 +44,73 @@ class Endpoint:
         self._outputs = {tensor.name: tensor for tensor in self.signature.outputs}
         self._counts = {outcome: metrics.REQUESTS.labels(name, outcome) for outcome in _OUTCOMES}
         self._seconds = metrics.REQUEST_SECONDS.labels(name)
+        self._deadlines = Deadlines()
         self._next_log = 0.0
 
     async def infer(
         self, request: Request, headers: Mapping[str, str], timeout: float | None = None
     ) -> Response:
-        """`headers` may carry a trace context, and `timeout` is the transport's own."""
-        started, span, outcome, timer = (
-            time.perf_counter(),
-            tracing.accept(self.name, headers),
-            "cancelled",
-            None,
-        )
+        exchange = self.begin(request, headers, timeout)
         try:
-            call = self._call(request, span, timeout)
-            answer = self._servable.infer(request.inputs, call)
-            timer = self._loop.call_at(call.deadline, _expire, answer, call)
-            response = self._response(request, await answer, call)
-            outcome = "ok"
-            return response
-        except ServingError as error:
-            outcome = error.kind
-            raise
+            return self.response(exchange, await exchange.answer)
         finally:
-            if timer:
-                timer.cancel()
-            self._record(request, outcome, started, span)
+            self.end(exchange)
 
     async def stream(
         self, request: Request, headers: Mapping[str, str], timeout: float | None = None
     ) -> AsyncGenerator[tuple[Response, bool]]:
         """Slices with `row_offset`, then the other outputs, each with whether it is the last."""
-        started, span, outcome = time.perf_counter(), tracing.accept(self.name, headers), "cancelled"
         slices: asyncio.Queue[tuple[int, Tensors] | None] = asyncio.Queue()
 
         async def emit(offset: int, tensors: Tensors) -> None:
             slices.put_nowait((offset, tensors))
             await slices.join()
 
+        exchange = self.begin(request, headers, timeout, emit)
+        exchange.answer.add_done_callback(lambda _: slices.put_nowait(None))
         try:
-            call = self._call(request, span, timeout)
-            call.emit = emit
-            answer = self.graph.infer(request.inputs, call)
-            answer.add_done_callback(lambda _: slices.put_nowait(None))
-            timer = self._loop.call_at(call.deadline, _expire, answer, call)
-            try:
-                while (item := await slices.get()) is not None:
-                    offset, rows = item
-                    if request.outputs is not None:
-                        rows = self._classified(request.outputs, rows)
-                    yield (
-                        Response(self.name, rows, {**self._parameters, "row_offset": offset}, request.id),
-                        False,
-                    )
-                    slices.task_done()
-                last = self._response(request, answer.result(), call)
-            finally:
-                timer.cancel()
-                if not answer.cancel():
-                    answer.exception()  # marks it as seen
-            outcome = "ok"
-            yield last, True
-        except ServingError as error:
-            outcome = error.kind
-            raise
+            while (item := await slices.get()) is not None:
+                piece = self.response(exchange, item[1])
+                piece.parameters = {**self._parameters, "row_offset": item[0]}
+                yield piece, False
+                slices.task_done()
+            last = self.response(exchange, exchange.answer.result())
         finally:
-            self._record(request, outcome, started, span)
+            self.end(exchange)
+        yield last, True
+
+    def begin(
+        self,
+        request: Request,
+        headers: Mapping[str, str],
+        timeout: float | None = None,
+        emit: Emit | None = None,
+    ) -> Exchange:
+        """Start a request, for `end` to follow. `headers` may carry a trace; `timeout` is the transport's."""
+        started, span = time.perf_counter(), tracing.accept(self.name, headers)
+        latest = self._loop.time() + self._timeout
+        call = Call(
+            latest if timeout is None else min(latest, self._loop.time() + timeout), emit=emit, span=span
+        )
+        try:
+            if request.parameters or request.outputs is not None:
+                self._read_options(request, call)
+            answer = (self.graph if emit else self._servable).infer(request.inputs, call)
+        except Exception as error:
+            self._record(request, getattr(error, "kind", "model"), started, span)
+            raise
+        self._deadlines.watch(answer, call, in_order=call.deadline == latest)
+        return Exchange(request, call, answer, started)
+
+    def end(self, exchange: Exchange) -> None:
+        """Abandon the work if it is still going on, and count the request."""
+        answer = exchange.answer
+        self._deadlines.forget(answer)
+        if answer.cancel() or answer.cancelled():
+            outcome = "cancelled"
+        else:
+            outcome = "ok" if (error := answer.exception()) is None else getattr(error, "kind", "model")
+        self._record(exchange.request, outcome, exchange.started, exchange.call.span)
 
     def fits_one_pass(self, request: Request) -> bool:
         """Whether the request is known to be too small for a stream to gain anything."""
@@ -111,9 +124,7 @@ class Endpoint:
         """Count a request that a transport could not even read."""
         self._counts[error.kind].inc()
 
-    def _call(self, request: Request, span: Any, timeout: float | None) -> Call:
-        limit = self._timeout if timeout is None else min(timeout, self._timeout)
-        call = Call(self._loop.time() + limit, span=span)
+    def _read_options(self, request: Request, call: Call) -> None:
         if parameters := request.parameters:
             call.priority = _whole(parameters, "priority")
             if microseconds := _whole(parameters, "timeout"):
@@ -143,10 +154,9 @@ class Endpoint:
                     )
             if list(request.outputs) != list(self._outputs):
                 call.outputs = tuple(request.outputs)
-        return call
 
-    def _response(self, request: Request, outputs: Tensors, call: Call) -> Response:
-        parameters = self._parameters
+    def response(self, exchange: Exchange, outputs: Tensors) -> Response:
+        request, call, parameters = exchange.request, exchange.call, self._parameters
         if call.missing:
             parameters = {**parameters, "missing_members": ",".join(sorted(call.missing))}
         if call.outputs is not None:
@@ -180,10 +190,3 @@ def _whole(parameters: Parameters, name: str) -> int:
     if type(value) is not int or not 0 <= value < 2**63:
         raise InvalidError(f"parameter {name!r}: expected a whole number of 0 or more, but got {value!r:.80}")
     return value
-
-
-def _expire(answer: Answer, call: Call) -> None:
-    if not answer.done():
-        steps = call.steps or (call.batch.steps if call.batch else ())
-        where = f"in step {listed(steps)}" if steps else "in the queue"
-        answer.set_exception(DeadlineError(f"the deadline passed while the request was {where}"))

@@ -1,24 +1,25 @@
 """The HTTP port: who may call, which route answers, and how an error is told.
 
-It is built on aiohttp's low-level server. An Application's router and middleware would cost each request
-about as much as all of our own work on it.
+Most inference requests never come here: see `lane.py`.
 """
 
 import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import TypeAlias
 
 import orjson
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from ensemble_runtime.errors import LoadError, NotFoundError, ServingError, UnavailableError, as_serving_error
+from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError
 from ensemble_runtime.link import frames
 from ensemble_runtime.server import connections, describe, http_infer, openapi, scrape
 from ensemble_runtime.server.access import Access
 from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.server.lane import Lane
 from ensemble_runtime.server.page.routes import Page
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.server.statistics import statistics
@@ -26,19 +27,18 @@ from ensemble_runtime.server.statistics import statistics
 Reply: TypeAlias = Awaitable[web.StreamResponse]
 
 _MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?(?P<action>/[^/]+)?")
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
-    # No charset: KServe's client reads an error only under exactly this content type.
-    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
+    return web.Response(body=orjson.dumps(value), status=status, headers=http_infer.JSON)
 
 
 @contextlib.asynccontextmanager
 async def listening(pod: Pod) -> AsyncIterator[None]:
     """Leaving closes the port. Connections that are open stay so, and finish their requests."""
     config = pod.config
-    server = connections.Server(_Routes(pod).handle, pod.activity)
+    access = Access(pod.keys, config.host)
+    server = connections.Server(_Routes(pod, access).handle, pod.activity, partial(Lane, pod, access.check))
     try:
         port = await asyncio.get_running_loop().create_server(
             server, config.host, config.port, reuse_port=config.local, backlog=4096
@@ -50,9 +50,8 @@ async def listening(pod: Pod) -> AsyncIterator[None]:
 
 
 class _Routes:
-    def __init__(self, pod: Pod) -> None:
-        self._pod, self._access = pod, Access(pod.keys, pod.config.host)
-        self._infer_paths = {f"/v2/models/{name}/infer": name for name in pod.names}
+    def __init__(self, pod: Pod, access: Access) -> None:
+        self._pod, self._access = pod, access
         # All of these answer GET. The open ones need no key.
         self._open: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2/health/live": self._live,
@@ -81,16 +80,12 @@ class _Routes:
         pod = self._pod
         try:
             self._access.check_caller(request.headers)
-            name = self._infer_paths.get(request.path)
-            if name is not None and request.method == "POST":
-                self._access.check_key(request.headers)
-                response = await http_infer.infer(pod, pod.endpoints.get(name) or pod.endpoint(name), request)
-            else:
-                response = await self._route(request)
+            response = await self._route(request)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
-            response = _error_response(as_serving_error(error))
+            status, body, headers = http_infer.failure(error)
+            response = web.Response(status=status, body=body, headers=headers)
         if pod.activity.draining:
             response.force_close()  # so that a kept-alive client moves to another replica
         return response
@@ -157,10 +152,4 @@ def _wrong_method(request: web.BaseRequest, method: str) -> web.Response | None:
         return None
     response = json_response({"error": f"use {method} here, not {request.method}"}, 405)
     response.headers["Allow"] = method
-    return response
-
-
-def _error_response(error: ServingError) -> web.Response:
-    response = json_response({"error": str(error)}, error.status)
-    response.headers.update(_ERROR_HEADERS.get(error.status, {}))
     return response

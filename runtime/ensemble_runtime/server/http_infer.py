@@ -6,6 +6,7 @@ import zlib
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
+import orjson
 from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
@@ -19,7 +20,9 @@ from ensemble_runtime.server import compression
 from ensemble_runtime.server.endpoint import Endpoint
 from ensemble_runtime.server.pod import Pod
 
-_JSON = {"Content-Type": "application/json"}
+# No charset: KServe's client reads an error only under exactly this content type.
+JSON = {"Content-Type": "application/json"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _PLAIN = ("", "identity")
 _STREAMED_BYTES = 2**16
 
@@ -31,12 +34,9 @@ _codecs = ThreadPoolExecutor(2, "codec")
 async def infer(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> web.StreamResponse:
     request, charged = await _receive(pod.activity, endpoint, http)
     try:
-        data, header_length = await _encode(await endpoint.infer(request, http.headers), request)
-        headers = _JSON if header_length is None else {rest.HEADER_LENGTH: str(header_length)}
-        if len(data) >= compression.LEAST_BYTES:
-            data, headers = await compression.compressed(
-                data, headers, http.headers.get("Accept-Encoding", "")
-            )
+        response = await endpoint.infer(request, http.headers)
+        data, headers = await render(response, request, http.headers.get("Accept-Encoding", ""))
+        del response
         if len(data) < _STREAMED_BYTES:
             return web.Response(body=data, headers=headers)
         # A Response would copy its body, and an idle connection would keep it until its next request.
@@ -73,10 +73,39 @@ async def infer_stream(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> w
     return events
 
 
-async def _encode(response: Response, request: Request | None) -> rest.Body:
-    for array in response.outputs.values():
+def decode(endpoint: Endpoint, body: bytes, header_length: str | None) -> Request:
+    if header_length == "0":
+        return extensions.raw_request(endpoint.signature, body)
+    return rest.decode_request(body, header_length)
+
+
+async def render(response: Response, request: Request, accepted: str) -> tuple[bytes, dict[str, str]]:
+    body = await _encode(response, request)
+    return await compression.compressed(body.data, headers_of(body), accepted)
+
+
+def headers_of(body: rest.Body) -> dict[str, str]:
+    if body.header_length is None:
+        return JSON
+    return {"Content-Type": "application/octet-stream", rest.HEADER_LENGTH: str(body.header_length)}
+
+
+def failure(error: BaseException) -> tuple[int, bytes, dict[str, str]]:
+    """The status, body and headers that tell of an error."""
+    told = as_serving_error(error)
+    return told.status, orjson.dumps({"error": str(told)}), JSON | _ERROR_HEADERS.get(told.status, {})
+
+
+def is_long(response: Response) -> bool:
+    for array in response.outputs.values():  # noqa: SIM110  a generator would cost more than the test
         if array.size > LONG_ELEMENTS:
-            return await asyncio.wrap_future(_codecs.submit(rest.encode_response, response, request))
+            return True
+    return False
+
+
+async def _encode(response: Response, request: Request | None) -> rest.Body:
+    if is_long(response):
+        return await asyncio.wrap_future(_codecs.submit(rest.encode_response, response, request))
     return rest.encode_response(response, request)
 
 
@@ -85,18 +114,14 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
     activity.begin()
     charged = 0
     try:
-        # A small body has nearly always come with its headers.
-        whole = http.content.is_eof() and "Content-Encoding" not in http.headers
-        body = http.content.read_nowait() if whole else await _read(activity, http)
+        body = await _read(activity, http)
         activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
         charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
         header_length = http.headers.get(rest.HEADER_LENGTH)
-        if header_length == "0":
-            request = extensions.raw_request(endpoint.signature, body)
-        elif len(body) <= _LONG_BYTES:
-            request = rest.decode_request(body, header_length)
+        if len(body) <= _LONG_BYTES:
+            request = decode(endpoint, body, header_length)
         else:
-            request = await asyncio.wrap_future(_codecs.submit(rest.decode_request, body, header_length))
+            request = await asyncio.wrap_future(_codecs.submit(decode, endpoint, body, header_length))
         if len(body) > limits.REQUEST_OVERHEAD_BYTES:
             # `0,` is two bytes of JSON and up to eight of a tensor.
             grown = max(sum([array.nbytes for array in request.inputs.values()]) - len(body), 0)

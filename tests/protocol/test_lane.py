@@ -1,0 +1,115 @@
+"""However requests are cut into packets and mixed on a connection, each gets its own answer, in order."""
+
+import asyncio
+import http.client
+import json
+import socket
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ensemble_runtime.errors import DeadlineError
+from ensemble_runtime.servable import Call
+from ensemble_runtime.server.deadlines import Deadlines
+from tests.faults.sockets import connect, read_to_end
+from tests.serving import python_model, serve, service
+
+KINDS = ("plain", "plain", "plain", "lower case", "chunked", "large", "wrong", "metadata")
+
+
+@pytest.fixture(scope="module")
+def served():
+    with serve(service({"models": [python_model("a", "predict = lambda x: x * 2")]})) as served:
+        yield served
+
+
+def request(kind, number, headers=""):
+    if kind == "metadata":
+        return b"GET /v2/models/test HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    shape = [2] if kind == "wrong" else [1, 2]
+    body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "data": [number] * 2}]})
+    body += " " * 100_000 * (kind == "large")
+    head = f"POST /v2/models/test/infer HTTP/1.1\r\nHost: localhost\r\n{headers}"
+    if kind == "chunked":
+        return f"{head}Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n".encode()
+    length = "content-length" if kind == "lower case" else "Content-Length"
+    return f"{head}{length}: {len(body)}\r\n\r\n{body}".encode()
+
+
+def reply_in(stream):
+    status = int(stream.readline().split()[1])
+    headers = http.client.parse_headers(stream)
+    return status, headers, json.loads(stream.read(int(headers["Content-Length"])))
+
+
+bursts = st.tuples(
+    st.lists(st.sampled_from(KINDS), min_size=1, max_size=3), st.lists(st.integers(1, 400), max_size=3)
+)
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(st.lists(bursts, min_size=1, max_size=4))
+def test_cut_and_pipelined_requests_of_every_kind_are_answered_in_order(served, traffic):
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for burst, (kinds, cuts) in enumerate(traffic):
+            data = b"".join(request(kind, 10 * burst + index) for index, kind in enumerate(kinds))
+            for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
+                connection.sendall(data[start:stop])
+                served.http.get(f"{served.url}/v2/health/live")  # so the server has read that packet
+            for index, kind in enumerate(kinds):
+                status, _, answer = reply_in(stream)
+                assert status == (400 if kind == "wrong" else 200)
+                if kind not in ("wrong", "metadata"):
+                    assert answer["outputs"][0]["data"] == [2 * (10 * burst + index)] * 2
+
+
+def test_plain_requests_return_to_the_lane_after_another_kind(served):
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        through_aiohttp = []
+        for kind in ("plain", "metadata", "plain", "chunked", "wrong"):
+            connection.sendall(request(kind, 1))
+            through_aiohttp.append("Server" in reply_in(stream)[1])
+    assert through_aiohttp == [False, True, False, True, False]
+
+
+def test_each_request_is_judged_by_its_own_headers(served):
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        for headers, status in (("", 200), ("Origin: http://elsewhere.test\r\n", 403), ("", 200)):
+            connection.sendall(request("plain", 1, headers))
+            assert reply_in(stream)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ("Connection: close\r\n", b" 200 "),
+        ("Content-Length: 5\r\n", b" 400 "),
+        ("Transfer-Encoding: chunked\r\n", b" 400 "),
+        (f"Long: {'x' * 9000}\r\n", b" 400 "),
+    ],
+    ids=["close", "two lengths", "a length and chunks", "a long header"],
+)
+def test_a_request_that_ends_its_connection_does_so_here_too(served, headers, status):
+    connection = connect(served)
+    connection.sendall(request("plain", 1, headers))
+    assert status in read_to_end(connection).partition(b"\r\n")[0]
+
+
+@pytest.mark.looptime
+async def test_requests_that_share_a_timer_each_end_at_their_own_deadline():
+    loop, deadlines = asyncio.get_running_loop(), Deadlines()
+    start = loop.time()
+
+    async def ends(arrives, seconds, answered=False):
+        await asyncio.sleep(arrives)
+        deadlines.watch(answer := loop.create_future(), Call(loop.time() + seconds), in_order=seconds == 10)
+        if not answered:
+            with pytest.raises(DeadlineError):
+                await answer
+        deadlines.forget(answer)
+        return loop.time() - start
+
+    times = await asyncio.gather(ends(0, 10, True), ends(1, 10), ends(2, 3), ends(4, 10), ends(30, 10))
+    assert times == pytest.approx([0, 11, 5, 14, 40])
