@@ -14,6 +14,7 @@
   unit: none
   queries:
     "{{model}}": max by (model) (ensemble_replicas{$chosen})
+    routers that have met every model: sum(ensemble_graph_whole{$chosen})
 - title: Step latency, 99th percentile
   description: Queues, the network and passes together.
   unit: s
