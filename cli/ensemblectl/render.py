@@ -1,6 +1,5 @@
 """`ensemblectl render`."""
 
-import re
 from pathlib import Path
 
 import click
@@ -20,14 +19,7 @@ def render(file: Path, image: str | None, runtime_image: str | None) -> None:
     from ensemble_operator import children
     from ensemble_operator.settings import Settings
     from ensemble_runtime.spec.manifest import read_manifest
-
-    class Dumper(yaml.SafeDumper):
-        def ignore_aliases(self, data: object) -> bool:
-            return True
-
-    # PyYAML quotes text that it would read as something else. kubectl reads these so too.
-    for kind, form in (("bool", "[yYnN]$"), ("float", r"[-+]?[0-9_.]+[eE][-+]?[0-9]+$|0o[0-7]+$")):
-        Dumper.add_implicit_resolver(f"tag:yaml.org,2002:{kind}", re.compile(form), None)
+    from ensemblectl.kubectl_yaml import Dumper
 
     default = Settings()
     settings = Settings(image or default.image, runtime_image or default.runtime_image)

@@ -26,7 +26,7 @@ def test_help_and_completion_import_no_heavy_library():
 from ensemblectl.main import COMMANDS, main
 for name in COMMANDS:
     main([name, "--help"], standalone_mode=False)
-sys.exit(", ".join(sys.modules.keys() & {"numpy", "aiohttp", "httpx", "grpc", "kopf"}) or 0)"""
+sys.exit(", ".join(sys.modules.keys() & {"numpy", "pydantic", "aiohttp", "httpx", "grpc", "kopf"}) or 0)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

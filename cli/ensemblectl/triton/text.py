@@ -1,24 +1,16 @@
-"""A manifest as YAML that reads well, and that kubectl reads as it was meant."""
+"""A manifest as YAML that reads well."""
 
-import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
+from ensemblectl.kubectl_yaml import Dumper
 
 
-def _string(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    # PyYAML would leave y, n and 1e3 bare, which are a boolean and a number to kubectl.
-    plain = re.fullmatch(r"[A-Za-z_/].*|\d+us", text) and text.lower() not in ("y", "n")
-    return dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, "|" if "\n" in text else None if plain else '"'
-    )
+class _Dumper(Dumper):
+    """Puts what is short on one line."""
 
 
 def _mapping(dumper: yaml.SafeDumper, fields: dict[str, Any]) -> yaml.Node:
@@ -34,7 +26,6 @@ def _list(dumper: yaml.SafeDumper, items: list[Any]) -> yaml.Node:
 
 
 _Dumper.add_representer(list, _list)
-_Dumper.add_representer(str, _string)
 _Dumper.add_representer(dict, _mapping)
 
 
