@@ -1,23 +1,22 @@
 """Poll the serving pods of services that have `autoscaling`, and keep advice for the next reconcile."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-import httpx
-
-from ensemble_operator import metrics
+from ensemble_operator import polling
 from ensemble_operator.children import Revision
 from ensemble_operator.measuring import Reading, Series, loads_of
-from ensemble_operator.objects import Key, Workload, condition_of
+from ensemble_operator.objects import Key, Workload
 from ensemble_operator.observed import Observed
 from ensemble_operator.scaling import History, Replicas, advise
-from ensemble_runtime.spec.placement import HTTP_PORT, Pod
+from ensemble_runtime.spec.placement import Pod
 from ensemble_runtime.spec.service import ROUTER
 
+log = logging.getLogger(__name__)
+
 _POLLS_AT_ONCE = 32
-_POLL_TIMEOUT_SECONDS = 3
-_MOST_BYTES = 4 * 2**20  # a pod runs its owner's code, and may answer with anything
 
 
 class _Followed(NamedTuple):
@@ -49,24 +48,15 @@ class Autoscaler:
         if not any(pod.settings.autoscaling for pod in pods.values()):
             self.forget(key)
             return
-        addresses = {
-            workload: [
-                pod["status"]["podIP"]
-                for pod in observed.staying(workload)
-                if condition_of(pod, "Ready").get("status") == "True" and "podIP" in pod["status"]
-            ]
-            for workload in pods
-        }
+        addresses = {workload: observed.addresses(workload) for workload in pods}
         self._followed[key] = _Followed(pods, {w: observed.replicas(w) for w in pods}, addresses)
 
     async def run(self) -> None:
-        limits = httpx.Limits(max_keepalive_connections=0)
-        async with httpx.AsyncClient(trust_env=False, limits=limits) as client:
-            while True:
-                await asyncio.sleep(self._interval)
-                await self._poll(client)
+        while True:
+            await asyncio.sleep(self._interval)
+            await self._poll()
 
-    async def _poll(self, client: httpx.AsyncClient) -> None:
+    async def _poll(self) -> None:
         addresses = {
             address
             for followed in self._followed.values()
@@ -74,14 +64,17 @@ class Autoscaler:
             if pod.settings.autoscaling or pod.name == ROUTER
             for address in followed.addresses[workload]
         }
-        found = await asyncio.gather(*(self._read(client, address) for address in addresses))
+        found = await asyncio.gather(*map(self._read, addresses))
         last, self._readings = self._readings, {a: r for a, r in zip(addresses, found, strict=True) if r}
         rates = {a: reading.rates_since(last[a]) for a, reading in self._readings.items() if a in last}
         for key, followed in self._followed.items():
             measured = {
                 w: [r for a in found if (r := rates.get(a))] for w, found in followed.addresses.items()
             }
-            self._advise(key, followed, measured)
+            try:
+                self._advise(key, followed, measured)
+            except Exception:  # its owner chooses the numbers, and the other services must go on scaling
+                log.exception("%s/%s: cannot advise on replicas", *key)
 
     def _advise(self, key: Key, followed: _Followed, measured: dict[Workload, list[Series]]) -> None:
         now, routers = asyncio.get_running_loop().time(), measured[next(reversed(followed.pods))]
@@ -96,20 +89,6 @@ class Autoscaler:
                     self._changed(key)
         self._advice[key] = advice
 
-    async def _read(self, client: httpx.AsyncClient, address: str) -> Reading | None:
-        url = httpx.URL(scheme="http", host=address, port=HTTP_PORT, path="/metrics")
-        try:
-            async with (
-                self._slots,
-                asyncio.timeout(_POLL_TIMEOUT_SECONDS),
-                client.stream("GET", url, headers={"Accept-Encoding": "identity"}) as response,
-            ):
-                body = bytearray()
-                async for chunk in response.raise_for_status().aiter_raw():
-                    body += chunk
-                    if len(body) > _MOST_BYTES:
-                        raise ValueError("too many metrics")
-            return Reading.parse(body.decode(), asyncio.get_running_loop().time())
-        except Exception:  # whatever one pod answers, the other services must go on scaling
-            metrics.POLL_ERRORS.inc()
-            return None
+    async def _read(self, address: str) -> Reading | None:
+        async with self._slots:
+            return await polling.read(address)

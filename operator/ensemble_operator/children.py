@@ -25,6 +25,7 @@ from ensemble_runtime.spec.problems import Problem, SpecError
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 
 RECORD_FILE = "service.json"
+_DNS_SECONDS = 35  # cluster DNS commonly caches for 30
 BARE_PATH_ADVICE = (
     "a path works with `ensemblectl run` only; in a cluster use configmap://name/key, pvc://claim/path, "
     "hf://, s3://, gs://, az://, https://, or file:///path for a file in the image"
@@ -124,6 +125,10 @@ def workload_objects(service: EnsembleService, pod: Pod, template: Object, repli
             "template": template,
         },
     )
+    if pod.name != ROUTER:
+        # A replaced pod stays until routers can have found the new one. Our own decisions count ready
+        # replicas, which this does not delay.
+        deployment["spec"]["minReadySeconds"] = _DNS_SECONDS
     return [*found, deployment]
 
 

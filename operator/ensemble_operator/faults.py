@@ -1,6 +1,8 @@
 """Why a service is not ready. docs/operating.md has a row for each reason."""
 
+import math
 from collections.abc import Mapping
+from datetime import datetime
 from typing import NamedTuple
 
 from ensemble_operator.objects import Object, Workload, condition_of
@@ -21,15 +23,20 @@ CRASHED = "Crashed"
 INVALID_SPEC = "InvalidSpec"
 NAME_CONFLICT = "NameConflict"
 REJECTED = "Rejected"
+WRITE_FAILED = "WriteFailed"
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _MESSAGE_CHARACTERS = 1500
+# These often pass: a node is added, a Secret is applied a moment later. The Deployment's own deadline cannot
+# time them, since it stops running once the Deployment has been complete, even at no replicas.
+_MAY_PASS, _PATIENCE_SECONDS = {UNSCHEDULABLE, POD_REFUSED, MOUNT_FAILED, CONTAINER_NOT_CREATED}, 600
 
 
 class Fault(NamedTuple):
     reason: str
     message: str
     stalled: bool = False  # waiting is unlikely to mend it
+    stalls_in: float = math.inf  # the seconds until time alone makes it so
 
 
 class FaultError(Exception):
@@ -45,17 +52,26 @@ def is_mounting(pod: Object) -> bool:
     return condition_of(pod, "PodReadyToStartContainers").get("status") == "False"
 
 
-def fault_of(observed: Observed, workload: Workload, mount_errors: Mapping[str, str]) -> Fault | None:
+def fault_of(
+    observed: Observed, workload: Workload, mount_errors: Mapping[str, str], now: str
+) -> Fault | None:
     """What keeps a workload's pods from running. `mount_errors` is by the pod's uid."""
-    deployment = observed.deployment(workload)
-    found = [fault for pod in observed.staying(workload) if (fault := _pod_fault(pod, mount_errors))]
-    if refusal := condition_of(deployment, "ReplicaFailure"):
-        found.append(Fault(POD_REFUSED, refusal.get("message", "")))
-    if not found:
-        return None
-    fault = max(found, key=lambda fault: (fault.stalled, fault))
-    overdue = condition_of(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
-    return fault._replace(stalled=fault.stalled or overdue)
+    found = []
+    for pod in observed.staying(workload):
+        if fault := _pod_fault(pod, mount_errors):
+            since = condition_of(pod, "PodScheduled").get("lastTransitionTime")
+            found.append(_timed(fault, since or pod["metadata"]["creationTimestamp"], now))
+    if refusal := condition_of(observed.deployment(workload), "ReplicaFailure"):
+        fault = Fault(POD_REFUSED, refusal.get("message", ""))
+        found.append(_timed(fault, refusal.get("lastTransitionTime") or now, now))
+    return max(found, key=lambda fault: (fault.stalled, -fault.stalls_in, fault), default=None)
+
+
+def _timed(fault: Fault, since: str, now: str) -> Fault:
+    if fault.reason not in _MAY_PASS:
+        return fault
+    left = _PATIENCE_SECONDS - (datetime.fromisoformat(now) - datetime.fromisoformat(since)).total_seconds()
+    return fault._replace(stalls_in=left) if left > 0 else fault._replace(stalled=True)
 
 
 def _pod_fault(pod: Object, mount_errors: Mapping[str, str]) -> Fault | None:

@@ -18,6 +18,7 @@ _ROWS, _PASS, _QUEUE = (
     "ensemble_pass_duration_seconds",
     "ensemble_queue_duration_seconds",
 )
+_WHOLE = "ensemble_graph_whole"
 _READ = (_CPU, _BUSY, *(f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")))
 
 Series: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its `model` label
@@ -26,14 +27,17 @@ Series: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its
 class Reading(NamedTuple):
     time: float
     counters: Series
+    whole: bool = False  # it is a router that has met every model of its graph, and they fit
 
     @classmethod
     def parse(cls, text: str, time: float) -> "Reading":
-        wanted = "\n".join(line for line in text.splitlines() if line.startswith(_READ))  # the parser is slow
+        # The parser is slow.
+        wanted = "\n".join(line for line in text.splitlines() if line.startswith((*_READ, _WHOLE)))
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
-        if not samples or not all(math.isfinite(sample.value) for sample in samples):
+        counters = {(s.name, s.labels.get("model", "")): s.value for s in samples if s.name != _WHOLE}
+        if not counters or not all(math.isfinite(sample.value) for sample in samples):
             raise ValueError("these are not a serving pod's metrics")
-        return cls(time, {(sample.name, sample.labels.get("model", "")): sample.value for sample in samples})
+        return cls(time, counters, any(sample.value for sample in samples if sample.name == _WHOLE))
 
     def rates_since(self, last: "Reading") -> Series | None:
         """None if the process restarted in between."""

@@ -15,6 +15,7 @@ from ensemble_operator.objects import (
     TEMPLATE_ANNOTATION,
     Object,
     Workload,
+    condition_of,
     controller_of,
 )
 from ensemble_runtime.spec.parse import parse_service
@@ -55,6 +56,11 @@ class Observed:
 
     def staying(self, workload: Workload) -> list[Object]:
         return [pod for pod in self.pods.get(workload, []) if "deletionTimestamp" not in pod["metadata"]]
+
+    def addresses(self, workload: Workload) -> list[str]:
+        """Those of its ready pods."""
+        ready = [pod for pod in self.staying(workload) if condition_of(pod, "Ready").get("status") == "True"]
+        return [pod["status"]["podIP"] for pod in ready if "podIP" in pod["status"]]
 
     def first_template(self, workload: Workload) -> Object | None:
         return _annotation(self.deployment(workload), TEMPLATE_ANNOTATION, dict)

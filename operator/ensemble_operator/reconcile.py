@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import random
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from ensemble_operator import faults, metrics
+from ensemble_operator import faults, metrics, polling
 from ensemble_operator.api import TRANSIENT, Api, ApiError, timestamp
 from ensemble_operator.autoscaler import Autoscaler
 from ensemble_operator.children import Revision
@@ -22,19 +23,21 @@ from ensemble_operator.objects import (
     SERVICE_LABEL,
     Key,
     Object,
+    Workload,
+    condition_of,
     controller_of,
 )
 from ensemble_operator.observed import Observed
-from ensemble_operator.rollout import Plan, decide
+from ensemble_operator.rollout import decide
 from ensemble_operator.settings import Settings
-from ensemble_operator.status import event_of, status_of
+from ensemble_operator.status import event_of, problems_of, status_of
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.problems import SpecError
 
 log = logging.getLogger(__name__)
 
 _RESYNC_SECONDS = 600
-_UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, quotas, a pod's events
+_UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, quotas, events, metrics
 
 
 class Reconciler:
@@ -58,24 +61,36 @@ class Reconciler:
         advised = self._autoscaler.advice(key)
         observed = await self._observe(ensemble, resourceVersion="0")
         plan = decide(observed, newest, advised, self._settings)
-        if plan.switches or plan.obsolete:
+        proven = newest is not None and plan.unproven and await _has_whole_graph(observed, newest.router)
+        if proven or plan.switches or plan.obsolete:
             observed = await self._observe(ensemble)
-            plan = decide(observed, newest, advised, self._settings)
+            plan = decide(observed, newest, advised, self._settings, proven)
 
-        look_again = False
+        failure = None
         try:
-            await self._carry_out(observed, plan)
+            await self._write(observed, plan.wanted)
         except FaultError as error:
-            refusal, look_again = refusal or error.fault, True
-            plan = plan._replace(serving=observed.serving())
+            failure, plan = error, plan._replace(serving=observed.serving(), obsolete=plan.abandoned)
+        for child in plan.obsolete:
+            try:
+                with _as_fault(ensemble, child):
+                    await self._api.delete(child)
+                    _log("deleted", child)
+            except FaultError as error:
+                failure = failure or error
         self._autoscaler.follow(key, observed, newest, plan.serving)
 
         mounting = [
             pod for workload in observed.pods for pod in observed.staying(workload) if is_mounting(pod)
         ]
-        status = status_of(observed, newest, plan, refusal, await self._mount_errors(mounting), timestamp())
-        await self._report(ensemble, status)
-        return _UNWATCHED_SECONDS if look_again or mounting else _RESYNC_SECONDS * random.uniform(0.5, 1)
+        now, refusal = timestamp(), refusal or (failure.fault if failure else None)
+        problems = problems_of(observed, newest, plan, await self._mount_errors(mounting), now)
+        await self._report(ensemble, status_of(observed, newest, plan, refusal, problems, now))
+        if failure and failure.__cause__:
+            raise failure.__cause__  # the queue counts it, and tries again ever more slowly
+        if failure or mounting or plan.unproven:
+            return _UNWATCHED_SECONDS
+        return min([_RESYNC_SECONDS * random.uniform(0.5, 1), *(f.stalls_in for f in problems.values())])
 
     async def _observe(self, ensemble: Object, **query: str) -> Observed:
         namespace, name = Key.of(ensemble)
@@ -83,23 +98,15 @@ class Reconciler:
         lists = await asyncio.gather(*(self._api.find(kind, namespace, **query) for kind in (*CHILDREN, POD)))
         return Observed(ensemble, (item for items in lists for item in items))
 
-    async def _carry_out(self, observed: Observed, plan: Plan) -> None:
-        for wanted in plan.wanted:
-            kind, name = wanted["kind"], wanted["metadata"]["name"]
-            live = observed.children.get((kind, name))
-            try:
+    async def _write(self, observed: Observed, children: list[Object]) -> None:
+        for wanted in children:
+            live = observed.children.get((wanted["kind"], wanted["metadata"]["name"]))
+            with _as_fault(observed.ensemble, wanted):
                 if live is None:
                     await self._create(observed.ensemble, wanted)
                 elif "deletionTimestamp" not in live["metadata"] and (repair := repaired(live, wanted)):
                     await self._api.replace(repair)
                     _log("updated", live)
-            except ApiError as error:
-                if error.status not in (400, 403, 413, 422):
-                    raise
-                raise FaultError(faults.REJECTED, f"the API server refused {kind} {name}: {error}") from None
-        for child in plan.obsolete:
-            await self._api.delete(child)
-            _log("deleted", child)
 
     async def _create(self, ensemble: Object, wanted: Object) -> None:
         """Creating, unlike applying, cannot take over an object that is someone else's."""
@@ -152,6 +159,29 @@ class Reconciler:
             with contextlib.suppress(*TRANSIENT):  # the status has it, so a lost event is no loss
                 metadata = {"namespace": key.namespace, "generateName": f"{key.name}-"}
                 await self._api.create(EVENT.object(metadata, **event))
+
+
+async def _has_whole_graph(observed: Observed, router: Workload) -> bool:
+    readings = await asyncio.gather(*map(polling.read, observed.addresses(router)))
+    return any(reading and reading.whole for reading in readings)
+
+
+@contextlib.contextmanager
+def _as_fault(ensemble: Object, child: Object) -> Iterator[None]:
+    """A failed write belongs in the status, unless it only lost a race. One that may pass keeps its cause."""
+    name = f"{child['kind']} {child['metadata']['name']}"
+    try:
+        yield
+    except (ApiError, TimeoutError) as error:
+        status = error.status if isinstance(error, ApiError) else 504
+        if status in (400, 403, 413, 422):
+            raise FaultError(faults.REJECTED, f"the API server refused {name}: {error}") from None
+        if status < 500:
+            raise
+        # The words may differ at each try, and a status that changed would prompt the next try at once.
+        start, said = f"cannot write {name}: ", condition_of(ensemble, "Ready").get("message", "")
+        message = said if said.startswith(start) else start + (str(error) or "no answer in time")
+        raise FaultError(faults.WRITE_FAILED, message, stalled=False) from error
 
 
 def _reference(ensemble: Object) -> Object:

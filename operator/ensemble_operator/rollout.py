@@ -14,20 +14,31 @@ from ensemble_operator.observed import Observed
 from ensemble_operator.settings import Settings
 from ensemble_operator.template import pod_template
 from ensemble_runtime.spec.placement import Pod
+from ensemble_runtime.spec.wiring import steps_of
 
 
 class Plan(NamedTuple):
     wanted: list[Object]  # to write in this order, stopping at the first that is refused
     obsolete: list[Object]  # to delete once all of those are written
+    abandoned: list[Object]  # those of `obsolete` that can go even if a write is refused
     serving: Workload | None  # the router that serves after that
+    needed: dict[Workload, int]  # the ready replicas that the switch asks of each changed workload
+    unproven: bool  # the switch waits only for a new router to show that every member fits
     switches: bool
     stopping: bool  # under `Recreate`, new pods wait for the replaced ones to end
 
 
 def decide(
-    observed: Observed, newest: Revision | None, advised: Mapping[Workload, int], settings: Settings
+    observed: Observed,
+    newest: Revision | None,
+    advised: Mapping[Workload, int],
+    settings: Settings,
+    proven: bool = False,
 ) -> Plan:
-    """`newest` is None while the spec is invalid; `advised` holds the autoscaler's replica counts."""
+    """`newest` is None while the spec is invalid; `advised` holds the autoscaler's replica counts.
+
+    `proven` says that a router of `newest` has been seen with its whole graph.
+    """
     serving = observed.serving()
     recreate = newest is not None and newest.service.spec.rollout == "Recreate"
     if newest and recreate and serving != newest.router:
@@ -37,8 +48,8 @@ def decide(
     revisions = [revision for revision in (old, newest) if revision]
     pods = {workload: (r.service, pod) for r in revisions for workload, pod in r.pods.items()}
 
-    # What the pods being replaced have now, by name.
-    before = {w.name: observed.replicas(w) for w in old.pods} if old else {}
+    # What the pods being replaced have now, by name. They may have asked for more than there is room for.
+    before = {w.name: observed.ready(w) for w in old.pods} if old else {}
     in_service = old.pods if old else pods if settled else {}
     existing = {*observed.pods, *map(Workload.of, observed.deployments)}
     stopping = recreate and not existing.issubset(pods)
@@ -60,13 +71,15 @@ def decide(
         replicas = 0 if stopping and not current else counts[workload]
         wanted += children.workload_objects(service, pod, template, replicas)
 
-    kept = set(pods)
+    kept, needed, unproven = set(pods), {}, False
     if newest and not settled:
         changed = [workload for workload in newest.pods if workload not in in_service]
-        needed = {w: min(counts[w], before.get(w.name) or counts[w]) for w in changed}
+        needed = {w: min(counts[w], before.get(w.name, counts[w]) or 1) for w in changed}
         if not serving:  # there is nothing to protect, so whatever can answer may
             needed = {newest.router: 1}
-        if all(observed.ready(workload) >= count for workload, count in needed.items()):
+        up = all(observed.ready(workload) >= count for workload, count in needed.items())
+        unproven = up and serving is not None and _has_quorum(newest) and not proven
+        if up and not unproven:
             serving, kept = newest.router, set(newest.pods)
             retired = pods.keys() - kept
             wanted = [item for item in wanted if Workload.of(item) not in retired]
@@ -76,7 +89,15 @@ def decide(
         switches = observed.selected() not in (None, selected)
         # First, to claim the name before anything is started; but a switch waits for all else to be accepted.
         wanted.insert(len(wanted) if switches else 0, children.public_service(observed.name, selected))
-    return Plan(wanted, outdated + _obsolete(observed, wanted, kept, serving), serving, switches, stopping)
+    # With no revision to go by, the pods that are loading may be just what the mended spec will want.
+    obsolete = outdated + _obsolete(observed, wanted, kept, serving) if selected else []
+    abandoned = _abandoned(observed, newest, obsolete)
+    return Plan(wanted, obsolete, abandoned, serving, needed, unproven, switches, stopping)
+
+
+def _has_quorum(revision: Revision) -> bool:
+    """If so, its router is ready before it has met every member, and one of the rest may not fit."""
+    return any(step.combine and step.combine.min_members for step in steps_of(revision.service.spec))
 
 
 def _bounded(pod: Pod, replicas: int) -> int:
@@ -99,3 +120,11 @@ def _obsolete(
         and Workload.of(child) not in spared
         and "deletionTimestamp" not in child["metadata"]
     ]
+
+
+def _abandoned(observed: Observed, newest: Revision | None, obsolete: list[Object]) -> list[Object]:
+    """What neither revision uses may hold the very quota for whose lack a write is refused."""
+    serving = observed.serving()
+    revisions = (newest, observed.recorded(serving) if serving and obsolete else None)
+    used = {serving, *(workload for revision in revisions if revision for workload in revision.pods)}
+    return [child for child in obsolete if Workload.of(child) not in used]

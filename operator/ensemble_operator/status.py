@@ -73,22 +73,27 @@ class Status(Section):
     """`Ready`, `Available`, `Reconciling` and `Stalled`."""
 
 
+def problems_of(
+    observed: Observed, newest: Revision | None, plan: Plan, mount_errors: Mapping[str, str], now: str
+) -> dict[Workload, Fault]:
+    """An autoscaled pod that is growing is not at fault, unless the switch waits for it."""
+    return {
+        workload: fault_of(observed, workload, mount_errors, now) or Fault(faults.STARTING, "starting")
+        for workload, pod in (newest.pods if newest else {}).items()
+        if observed.ready(workload) < max(pod.settings.initial_replicas, plan.needed.get(workload, 0))
+    }
+
+
 def status_of(
     observed: Observed,
     newest: Revision | None,
     plan: Plan,
     refusal: Fault | None,
-    mount_errors: Mapping[str, str],
+    problems: dict[Workload, Fault],
     now: str,
 ) -> Object:
     serving, metadata = plan.serving, observed.ensemble["metadata"]
     pods = newest.pods if newest else {}
-    # An autoscaled pod that is growing is not at fault, so the minimum is what counts.
-    problems = {
-        workload: fault_of(observed, workload, mount_errors) or Fault(faults.STARTING, "starting")
-        for workload, pod in pods.items()
-        if observed.ready(workload) < pod.settings.initial_replicas
-    }
 
     def entry(name: str, workload: Workload) -> Object:
         fault = problems.get(workload)
@@ -141,8 +146,8 @@ def status_of(
 def _summary(newest: Revision, plan: Plan, problems: dict[Workload, Fault]) -> Fault | None:
     """The worst of the pods' problems, as the service's."""
     if not problems:
-        waiting = Fault(faults.STARTING, "waiting for as many replicas as the serving revision has")
-        return None if plan.serving == newest.router else waiting
+        message = f"waiting for the new router to show, at :{HTTP_PORT}/metrics, that every member fits"
+        return Fault(faults.STARTING, message) if plan.unproven else None
     if plan.stopping:
         return Fault(faults.STOPPING_OLD_PODS, "waiting for the replaced pods to end")
     names = {w: "the router" if w.name == ROUTER else f"model {w.name!r}" for w in problems}

@@ -19,6 +19,8 @@ GPU = "nvidia.com/gpu"
 _HOME = "/home/ensemble"
 _MOUNTS = PodConfig.model_fields["mounts"].default
 _DRAIN_SECONDS = 30  # the longest that a stopping server goes on taking requests, and a margin
+# A model pod outlives edits to `spec.timeout`, so it cannot go by that. It exits once its calls have ended.
+_MODEL_CALL_SECONDS = 3600
 _STARTUP_SECONDS = 2 * 3600
 _DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
 
@@ -42,6 +44,7 @@ def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Obje
         for path, source in volumes.items()
     ]
     gpu_taint = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if wishes.gpus else []
+    longest_call = math.ceil(seconds(service.spec.timeout)) if pod.name == ROUTER else _MODEL_CALL_SECONDS
     spec = {
         "containers": [container],
         "volumes": [{"name": _volume_name(path), **source} for path, source in volumes.items()],
@@ -50,7 +53,7 @@ def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Obje
         "enableServiceLinks": False,
         # As process 1, the server would ignore a SIGTERM that came before it had set its handlers.
         "shareProcessNamespace": True,
-        "terminationGracePeriodSeconds": _DRAIN_SECONDS + math.ceil(seconds(service.spec.timeout)),
+        "terminationGracePeriodSeconds": _DRAIN_SECONDS + longest_call,
         "topologySpreadConstraints": [
             {
                 "topologyKey": key,

@@ -41,6 +41,7 @@ BAD = [
     (one(uri="ftp://host/a.pt2"), "unknown scheme"),
     (one(uri=None, code="x = 1", sha256="0" * 64, **TENSORS), "no `uri` for `sha256`"),
     (one(uri=None, code="x = 1"), "must list its `inputs`"),
+    (one(autoscaling={"maxReplicas": 2, "targetUtilization": 1e-320}), "greater than 0.01"),
     (one(replicas=0), "greater than or equal to 1"),
     (one(replicas=2, autoscaling={"maxReplicas": 3}), "not both"),
     (one(autoscaling={"minReplicas": 3, "maxReplicas": 2}), "must not exceed"),

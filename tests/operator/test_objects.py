@@ -89,6 +89,17 @@ def test_a_volume_in_a_pod_template_replaces_its_namesake():
     assert [volume for volume in pod(item, "a")["spec"]["volumes"] if volume["name"] == "home"] == [cache]
 
 
+def test_a_model_pod_is_the_same_whatever_the_timeout_and_only_the_routers_grace_follows_it():
+    patient = pair(timeout="10m")
+    assert pod(patient, "a") == pod(pair(), "a")
+    graces = [pod(patient, name)["spec"]["terminationGracePeriodSeconds"] for name in ("a", "router")]
+    assert graces[0] >= graces[1] == 630
+
+
+def test_a_restarted_model_keeps_its_old_pod_for_longer_than_dns_caches():
+    assert objects(pair(), "Deployment")["a"]["spec"]["minReadySeconds"] > 30
+
+
 def test_the_network_policy_covers_model_pods_and_admits_only_their_router_and_scrapers():
     policy = objects(pair(), "NetworkPolicy")[None]["spec"]
     (rule,) = policy["ingress"]

@@ -1,12 +1,18 @@
 """The autoscaler's decision, on simulated load."""
 
+import asyncio
 import itertools
 import random
 
 import pytest
 from prometheus_client import generate_latest
 
+from ensemble_operator import polling
+from ensemble_operator.autoscaler import Autoscaler
+from ensemble_operator.children import Revision
 from ensemble_operator.measuring import Reading, loads_of
+from ensemble_operator.objects import Key
+from ensemble_operator.observed import Observed
 from ensemble_operator.scaling import Load, Replicas, advise
 from ensemble_runtime import metrics
 from ensemble_runtime.spec.parse import parse_service
@@ -106,6 +112,25 @@ def test_the_load_is_read_from_the_runtimes_own_metrics():
     assert loads_of(pod, [rates, rates], routers=[rates]) == [pytest.approx(Load(1.2, 0.5, 0.2, 1.5))]
     restarted = Reading(10, dict.fromkeys(after.counters, 0))
     assert restarted.rates_since(after) is None
+
+
+@pytest.mark.looptime
+async def test_a_service_whose_numbers_overflow_does_not_stop_the_others_from_scaling(monkeypatch):
+    async def busy(_):
+        now = asyncio.get_running_loop().time()
+        return Reading(now, {("process_cpu_seconds_total", ""): now})
+
+    monkeypatch.setattr(polling, "read", busy)
+    monkeypatch.setattr(Observed, "addresses", lambda *_: ["pod"])
+    autoscaler = Autoscaler(lambda _: None, TICK, DELAY)
+    for name, target in (("odd", 1e-320), ("plain", 0.5)):
+        item = ensemble(name, models=[model("a")], router={"autoscaling": {"maxReplicas": 3}})
+        revision = Revision.of(parse_service(item))
+        vars(revision.service.spec.router.autoscaling)["target_utilization"] = target  # past validation
+        autoscaler.follow(Key("space", name), Observed(item, []), revision, revision.router)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(autoscaler.run(), 3.5 * TICK)
+    assert list(autoscaler.advice(Key("space", "plain")).values()) == [2]
 
 
 def test_a_routers_load_is_its_share_of_the_cpu_that_it_may_use():

@@ -98,9 +98,9 @@ spec:
                         targetUtilization:
                           maximum: 1
                           type: number
-                          description: 'The share of its time that a replica should be busy, from 0 to 1. Default:
-                            0.7.'
-                          minimum: 0
+                          description: 'The share of its time that a replica should be busy: over 0.01, and at most
+                            1. Default: 0.7.'
+                          minimum: 0.01
                           exclusiveMinimum: true
                       x-kubernetes-validations:
                       - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'
@@ -630,9 +630,9 @@ spec:
                       targetUtilization:
                         maximum: 1
                         type: number
-                        description: 'The share of its time that a replica should be busy, from 0 to 1. Default:
-                          0.7.'
-                        minimum: 0
+                        description: 'The share of its time that a replica should be busy: over 0.01, and at most
+                          1. Default: 0.7.'
+                        minimum: 0.01
                         exclusiveMinimum: true
                     x-kubernetes-validations:
                     - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'

@@ -81,10 +81,16 @@ class Pod:
                 try:
                     self._assemble()
                 except LoadError as error:
-                    if not self.started.is_set():
+                    # Ending is how a new revision shows that it is broken, and so far costs nobody anything.
+                    if not (self.started.is_set() and self._has_callers()):
                         raise
+                    metrics.WHOLE.labels(self.config.service).set(0)
                     log.error("serving on without a model that has arrived and does not fit: %s", error)
                 await self._changed.wait()
+
+    def _has_callers(self) -> bool:
+        counts = [sample for family in metrics.REQUESTS.collect() for sample in family.samples]
+        return any(count.value for count in counts if count.labels["model"] in self.names)
 
     async def _load(self) -> None:
         config = self.config
@@ -137,6 +143,8 @@ class Pod:
         if plan := plan_graph(steps, outputs, models):
             door = self.config.spec is not None and name == self.config.service
             self.endpoints[name] = Endpoint(name, Graph(plan), self.config.revision, self.timeout, door)
+            if door:  # the operator waits for this before it moves traffic to a graph with a quorum
+                metrics.WHOLE.labels(name).set(plan.whole)
 
     def _waiting_for(self) -> str:
         spec = self.config.spec

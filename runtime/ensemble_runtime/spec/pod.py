@@ -14,8 +14,9 @@ class Autoscaling(Section):
     """The fewest replicas."""
     max_replicas: Count
     """The most replicas."""
-    target_utilization: Annotated[float, Field(gt=0, le=1)] = 0.7
-    """The share of its time that a replica should be busy, from 0 to 1."""
+    # Exclusive, since the API server truncates the bound to check a whole number, and would let 0 through.
+    target_utilization: Annotated[float, Field(gt=0.01, le=1)] = 0.7
+    """The share of its time that a replica should be busy: over 0.01, and at most 1."""
 
 
 class PodSettings(Section):

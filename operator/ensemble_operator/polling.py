@@ -1,0 +1,37 @@
+"""Read a serving pod's metrics."""
+
+import asyncio
+import functools
+
+import httpx
+
+from ensemble_operator import metrics
+from ensemble_operator.measuring import Reading
+from ensemble_runtime.spec.placement import HTTP_PORT
+
+_TIMEOUT_SECONDS = 3
+_MOST_BYTES = 4 * 2**20  # a pod runs its owner's code, and may answer with anything
+
+
+@functools.cache
+def _client() -> httpx.AsyncClient:
+    """It keeps no connection, so it needs no closing."""
+    return httpx.AsyncClient(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+async def read(address: str) -> Reading | None:
+    try:
+        url = httpx.URL(scheme="http", host=address, port=HTTP_PORT, path="/metrics")
+        async with (
+            asyncio.timeout(_TIMEOUT_SECONDS),
+            _client().stream("GET", url, headers={"Accept-Encoding": "identity"}) as response,
+        ):
+            body = bytearray()
+            async for chunk in response.raise_for_status().aiter_raw():
+                body += chunk
+                if len(body) > _MOST_BYTES:
+                    raise ValueError("too many metrics")
+        return Reading.parse(body.decode(), asyncio.get_running_loop().time())
+    except Exception:  # whatever one pod answers, the operator must go on
+        metrics.POLL_ERRORS.inc()
+        return None
