@@ -55,11 +55,13 @@ class Server(NamedTuple):
     grpc: str
 
 
-def rate(start: Callable[[], Callable[[], Array]], x: Array, seconds: float) -> float:
+def rate(
+    start: Callable[[], Callable[[], Array]], x: Array, seconds: float, in_flight: int = IN_FLIGHT
+) -> float:
     """`start` sends a request, and gives a function that waits for its answer."""
     waiting, done, began = collections.deque[Callable[[], Array]](), 0, time.perf_counter()
     while waiting or not done:
-        while len(waiting) < IN_FLIGHT and time.perf_counter() - began < seconds:
+        while len(waiting) < in_flight and time.perf_counter() - began < seconds:
             waiting.append(start())
         assert np.array_equal(waiting.popleft()(), x)
         done += 1

@@ -12,6 +12,9 @@ from benchmarks.harness.table import Row
 from benchmarks.sides import STATE, Config, venv
 
 
+_BATCHES = ("ensemble_batch_rows_sum", "ensemble_batch_rows_count", "ensemble_padding", "ensemble_batched")
+
+
 def measure(row: Row, overrides: Config, seconds: int, profile: bool) -> Sample:
     server = Server(row.ours, overrides)
     try:
@@ -30,7 +33,7 @@ def measure(row: Row, overrides: Config, seconds: int, profile: bool) -> Sample:
 
         print(f"{row.name}: " + ", ".join(f"{key} {value:,.5g}" for key, value in sample.items()))
         for line in request(server.port, "/metrics")[2].decode().splitlines():
-            if line.startswith(("ensemble_batch_rows_sum", "ensemble_batch_rows_count")):
+            if line.startswith(_BATCHES):
                 print(f"  {line}")
         for process, used in before.items():
             each = (_cpu_seconds(process) - used) / sample["requests"] * 1e6
