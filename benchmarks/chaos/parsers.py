@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 from unittest import mock
 
@@ -12,6 +12,7 @@ import orjson
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.link import frames
+from ensemble_runtime.link.reader import Reader
 from ensemble_runtime.protocol import json_data, protobuf, rest
 from ensemble_runtime.protocol.messages import Request, Response
 from ensemble_runtime.protocol.schema import message
@@ -39,7 +40,7 @@ def _decoded(body: bytes, header_length: str | None) -> Request | None:
         request = rest.decode_request(body, header_length)
     except InvalidError:
         return None
-    assert _plain(frames.unpack(frames.pack(request.inputs))) == _plain(request.inputs)
+    assert _plain(_over_a_link(request.inputs)) == _plain(request.inputs)
     with contextlib.suppress(InvalidError):  # NaN and bytes that are not text have no JSON
         echo = rest.encode_response(Response("m", request.inputs, {}, request.id), request)
         length = None if echo.header_length is None else str(echo.header_length)
@@ -73,11 +74,31 @@ def grpc_message(data: bytes) -> None:
         protobuf.decode_request(protobuf.open_request(data))
 
 
-def link_frame(data: bytes) -> None:
-    with contextlib.suppress(InvalidError):
-        for one in frames.decode(data):
+def _read_link(data: bytes, step: int) -> Iterator[Tensors]:
+    reader = Reader()
+    while data:
+        buffer = reader.buffer()
+        count = min(len(buffer), len(data), step)
+        buffer[:count], data = data[:count], data[count:]
+        for one, raw in reader.filled(count):
             if isinstance(one, frames.Infer | frames.Result):
-                frames.unpack(one.inputs if isinstance(one, frames.Infer) else one.outputs)
+                yield frames.unpack(one.tensors, raw)
+
+
+def _over_a_link(tensors: Tensors) -> Tensors:
+    listed, data = frames.pack(tensors)
+    (arrived,) = _read_link(_frame(frames.Result(1, listed, 0), b"".join(data)), 23)
+    return arrived
+
+
+def _frame(head: frames.Message, data: bytes = b"") -> bytes:
+    return frames.opening(head, len(data)) + data
+
+
+def link_frame(data: bytes) -> None:
+    for step in (7, len(data)):
+        with contextlib.suppress(InvalidError):
+            list(_read_link(data, step))
 
 
 def reference(data: bytes) -> None:
@@ -130,11 +151,12 @@ def _grpc() -> list[bytes]:
 
 def _frames() -> list[bytes]:
     types = (TensorType("x", "FP32", ("batch", 2), 0, None, ("a", "b")),)
-    offer, packed = frames.Offer("digest", Signature(types, types), 32, 1), frames.pack(_TENSORS)
+    offer, (listed, parts) = frames.Offer("digest", Signature(types, types), 32, 1), frames.pack(_TENSORS)
+    data = b"".join(parts)
     return [
-        frames.encode([frames.Hello(frames.PROTOCOL, "s", "r", {"m": offer}), frames.Beat(("m",))]),
-        frames.encode([frames.Infer(1, "m", packed, 0.5, 0, False, None), frames.Cancel(1)]),
-        frames.encode([frames.Result(1, packed, 0.1), frames.Piece(2, memoryview(b"abc"), False)]),
+        _frame(frames.Hello(frames.PROTOCOL, "s", "r", {"m": offer})) + _frame(frames.Beat(("m",))),
+        _frame(frames.Infer(1, "m", listed, 0.5, 0, False, None), data) + _frame(frames.Cancel(1)),
+        _frame(frames.Result(1, listed, 0.1), data[:5]) + _frame(frames.Piece(1), data[5:]),
     ]
 
 

@@ -11,11 +11,11 @@ from benchmarks.sides import STATE, Config, Launch, Tuned
 # All that is tuned. `router` is spec.router; the rest goes into each torch model's entry. There are
 # replicas only where the peer of that row also runs several processes or threads for the same stage.
 TUNED: Tuned = {
-    ("tabular", "composed"): {},
+    ("tabular", "composed"): {"router": {"replicas": 2}},
     ("tabular", "single"): {"router": {"replicas": 2}},
     ("text", "composed"): {},
     ("text", "single"): {"router": {"replicas": 2}},
-    ("tiles", "composed"): {"replicas": 2},
+    ("tiles", "composed"): {"replicas": 2, "router": {"replicas": 2}},
     ("tiles", "single"): {"router": {"replicas": 2}},
 }
 

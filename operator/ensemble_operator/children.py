@@ -111,7 +111,8 @@ def workload_objects(service: EnsembleService, pod: Pod, template: Object, repli
     if pod.name != ROUTER:
         # The handshake admits replicas, so a router need not wait for readiness to reach DNS.
         headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-        found.append(SERVICE.object(metadata, spec={**headless, "ports": [_port("http", HTTP_PORT)]}))
+        port = {**_port("http", HTTP_PORT), "appProtocol": "tcp"}  # or a mesh would parse the link as HTTP
+        found.append(SERVICE.object(metadata, spec={**headless, "ports": [port]}))
     if replicas > 1:  # a budget for one replica would either protect nothing or block every node drain
         budget = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
         found.append(BUDGET.object(metadata, spec={**budget, "selector": {"matchLabels": selector}}))

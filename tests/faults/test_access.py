@@ -20,12 +20,7 @@ from tests.faults.sockets import connect, read_to_end
 from tests.serving import eventually, serve, service
 
 KEY, WRONG = "k3y-of-the-first-day", "k3y-of-a-stranger"
-UPGRADE = {
-    "Connection": "Upgrade",
-    "Upgrade": "websocket",
-    "Sec-WebSocket-Version": "13",
-    "Sec-WebSocket-Key": "AAAAAAAAAAAAAAAAAAAAAA==",
-}
+UPGRADE = {"Connection": "Upgrade", "Upgrade": "ensemble-link"}
 PATHS = [
     "/v2",
     "/v2/",

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 
-import aiohttp
 import numpy as np
 from aiohttp import web
 
@@ -36,6 +35,11 @@ class Echo:
         self.activity = Activity()
         self.host = Host(hello, {"m": self}, self.activity)
 
+    @property
+    def transport(self):
+        (channel,) = self.host._channels
+        return channel.transport
+
     def infer(self, inputs, call):
         self.sizes.append(inputs["x"].size)
         self.calls.append(call)
@@ -54,10 +58,11 @@ async def linked(*replicas, admitted=None):
             replica.server = web.Server(replica.host.serve, handler_cancellation=True)
             port = await loop.create_server(replica.server, "127.0.0.1", 0)
             stack.push_async_callback(replica.server.shutdown, 1)
+            stack.push_async_callback(until, lambda replica=replica: not replica.host._tasks)
             stack.callback(port.close)
             addresses.append(f"127.0.0.1:{port.sockets[0].getsockname()[1]}")
         pool = Pool("s", Link(models=["m"], revision="r", addresses=addresses), Keys(None), lambda: None)
-        running = asyncio.create_task(pool.run(await stack.enter_async_context(aiohttp.ClientSession())))
+        running = asyncio.create_task(pool.run())
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(running.cancel)
         await until(lambda: len(pool.active) == (len(replicas) if admitted is None else admitted))

@@ -69,8 +69,25 @@ async def test_a_closed_link_fails_its_calls_at_the_router_and_cancels_them_at_t
     async with linked(echo := Echo(holds=True)) as pool:
         answer = send(pool)
         await until(lambda: echo.answers)
-        echo.server.connections[0].transport.abort()
+        echo.transport.abort()
         with pytest.raises(UnavailableError, match="model 'm' lost a replica: the connection closed"):
             await answer
         await until(echo.answers[0].cancelled)
         await asyncio.wait_for(echo.activity.finished(), 60)
+
+
+async def test_a_signature_longer_than_the_read_buffer_and_tensors_of_odd_sizes_arrive_whole():
+    async with linked(echo := Echo(digest="d" * 300_000, holds=True)) as pool:
+        assert pool.offers["m"].digest == "d" * 300_000
+        answer = send(pool)
+        await until(lambda: echo.answers)
+        sent = {
+            "odd": pattern(MIB + 3),
+            "none": np.zeros((0, 2)),
+            "text": np.array([b"a", b""], object),
+            "turned": np.arange(2.0 * MIB).reshape(2, -1).T,
+        }
+        echo.answers[0].set_result(sent)
+        got = await answer
+    assert got.keys() == sent.keys() and got["turned"].flags.aligned
+    assert all(np.array_equal(got[name], sent[name]) for name in sent)

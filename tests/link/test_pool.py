@@ -79,7 +79,7 @@ async def test_a_replica_says_when_its_model_is_stuck_and_is_passed_over_until_i
 
 async def test_a_silent_replica_is_first_passed_over_and_then_dropped(quick_beats, monkeypatch):
     async with linked(one := Echo(), two := Echo()) as pool:
-        one.server.connections[0].transport.write = lambda _: None  # as a network that drops its packets
+        one.transport.writelines = lambda _: None  # as a network that drops its packets
         await until(lambda: sorted(replica.load("m")[0] for replica in pool.active) == [False, True])
         await asyncio.gather(*[send(pool) for _ in range(6)])
         assert (len(one.calls), len(two.calls)) == (0, 6)

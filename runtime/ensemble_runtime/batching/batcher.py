@@ -111,9 +111,13 @@ class Batcher:
         return answer
 
     def _can_go_straight(self, layout: rows.Layout, call: Call) -> bool:
-        """A batch that was gathered further out, and finds a free pass, has no use for the queue."""
-        plain = 0 < layout.rows <= self.max_rows and not (layout.padded or self.policy.delay or call.span)
-        return plain and not (self._queue.rows or self._again) and len(self._running) < self.passes
+        """A batch that was gathered further out has no use for an empty queue.
+
+        A second may wait for each instance, which then starts it without a turn of this loop in between.
+        """
+        plain = 0 < layout.rows <= self.max_rows and not (self.policy.delay or call.span)
+        room = self.passes * (1 if self._ahead else 2) - len(self._running)
+        return plain and room > 0 and not (self._queue.rows or self._again)
 
     def _go_straight(self, inputs: Tensors, call: Call) -> Answer:
         self._waits.observe(0)

@@ -1,112 +1,115 @@
-"""One end of a link: sends many messages a frame, keeps large ones out of the way, and notices silence."""
+"""One end of a link: sends tensors uncopied, keeps large ones out of the way, and notices silence."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
-
-from aiohttp import ClientWebSocketResponse, WSMsgType, web
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.link import frames
+from ensemble_runtime.link.reader import Reader
 
 BEAT_SECONDS = 0.5
 SILENT_BEATS = 10
 PIECE_BYTES = 2**20
-FRAME_BYTES = 16 * PIECE_BYTES  # no frame of ours comes near it
+
+Receive = Callable[[frames.Message, memoryview], None]
 
 
-class Channel:
-    def __init__(
-        self,
-        socket: ClientWebSocketResponse | web.WebSocketResponse,
-        beat: Callable[[], frames.Beat] = frames.Beat,
-    ) -> None:
-        self._socket, self._next_beat = socket, beat
-        self._small: deque[tuple[frames.Message, int]] = deque()
-        self._large: dict[int, memoryview] = {}  # what is left to send, by call
-        self._pieces: dict[int, list[memoryview]] = {}  # what has come so far, by call
-        self._work = asyncio.Event()
+@dataclass(slots=True)
+class _Large:
+    head: frames.Message
+    data: list[memoryview]  # what is left, last first
+    size: int
+
+
+class Channel(asyncio.BufferedProtocol):
+    def __init__(self, receive: Receive, beat: Callable[[], frames.Beat] = frames.Beat) -> None:
+        self._receive, self._next_beat, self._reader = receive, beat, Reader()
+        self._loop = asyncio.get_running_loop()
+        self._ended: asyncio.Future[str] = self._loop.create_future()
+        self._large: dict[int, _Large] = {}  # by call
+        self._paused = self._pumping = False
         self.silence = 0  # in beats
 
-    def send(self, message: frames.Message, size: int = 0) -> None:
-        """`size` is that of its tensors."""
+    async def run(self) -> str:
+        """Beat until the link ends, and say why it did."""
+        try:
+            # Beats are counted, not timed: if this process stalls, that is no fault of the other.
+            while self.silence < SILENT_BEATS:
+                self.send(self._next_beat())
+                await asyncio.wait([self._ended], timeout=BEAT_SECONDS)
+                if self._ended.done():
+                    return self._ended.result()
+                self.silence += 1
+            return f"it was silent for {BEAT_SECONDS * SILENT_BEATS:g}s"
+        finally:
+            self._end("it was closed here")
+
+    def send(self, message: frames.Message, data: Sequence[memoryview] = ()) -> None:
+        size = sum(map(len, data))
         if size > PIECE_BYTES and isinstance(message, frames.Infer | frames.Result):
-            self._large[message.id] = memoryview(frames.encode([message]))
-        else:
-            self._small.append((message, size))
-        self._work.set()
+            self._large[message.id] = _Large(message, [*reversed(data)], size)
+            self._wake()
+        elif not self.transport.is_closing():
+            self.transport.writelines([frames.opening(message, size), *data])
 
     def withdraw(self, id: int) -> None:
         """Stop sending a large message. Its call's Cancel would overtake it, and the work be done anyway."""
-        if self._large.pop(id, None) is not None:
-            self.send(frames.Piece(id, memoryview(b""), last=True))
+        if self._large.pop(id, None):
+            self.send(frames.Piece(id))
 
-    async def run(self, receive: Callable[[frames.Message], None]) -> str:
-        """Carry messages both ways until the link ends, and say why it did."""
-        tasks = [asyncio.create_task(work) for work in (self._read(receive), self._write(), self._beat())]
+    def _wake(self) -> None:
+        if self._large and not (self._paused or self._pumping):
+            self._pumping = True
+            self._loop.call_soon(self._pump)
+
+    def _pump(self) -> None:
+        """One piece a turn of the loop, so that small messages come in between."""
+        self._pumping = False
+        if not self._large:
+            return
+        # The one with least left goes first, so that a photo does not wait for a film.
+        id = min(self._large, key=lambda id: self._large[id].size)
+        large, piece, room = self._large[id], [], PIECE_BYTES
+        while large.data and room:
+            data = large.data.pop()
+            if len(data) > room:
+                large.data.append(data[room:])
+            piece.append(data := data[:room])
+            room, large.size = room - len(data), large.size - len(data)
+        self.send(large.head, piece)
+        large.head = frames.Piece(id)
+        if not large.size:
+            del self._large[id]
+        self._wake()
+
+    def _end(self, reason: str) -> None:
+        self._large.clear()
+        if not self._ended.done():
+            self._ended.set_result(reason)
+            self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end("the connection closed")
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._reader.buffer()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.silence = 0
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return done.pop().result()
-        except ConnectionError:
-            return "the connection closed"
+            for message, data in self._reader.filled(nbytes):
+                self._receive(message, data)
         except InvalidError as error:
-            return str(error)
-        finally:
-            for task in tasks:
-                if not task.cancel():
-                    task.exception()  # marks it as seen
+            self._end(str(error))
 
-    async def _read(self, receive: Callable[[frames.Message], None]) -> str:
-        while (frame := await self._socket.receive()).type is WSMsgType.BINARY:
-            self.silence = 0
-            self._unwrap(frame.data, receive)
-            del frame  # or an idle link would hold its last tensors
-        return "the connection closed"
+    def pause_writing(self) -> None:
+        self._paused = True
 
-    def _unwrap(self, frame: bytes, receive: Callable[[frames.Message], None]) -> None:
-        for message in frames.decode(frame):
-            if not isinstance(message, frames.Piece):
-                receive(message)
-            elif not message.data:
-                self._pieces.pop(message.id, None)
-            elif message.last:
-                for whole in frames.decode(b"".join([*self._pieces.pop(message.id, ()), message.data])):
-                    receive(whole)
-            else:
-                self._pieces.setdefault(message.id, []).append(message.data)
-                # Twice, because a shorter message may come between the pieces of the longest.
-                if sum(map(len, self._pieces.values())) > 2 * frames.MESSAGE_BYTES // PIECE_BYTES:
-                    raise InvalidError("a message is too large for the link")
-
-    async def _write(self) -> str:
-        while True:
-            await self._work.wait()
-            await self._socket.send_bytes(self._next_frame())
-            if self._small or self._large:
-                await asyncio.sleep(0)  # lets small messages in between the pieces
-            else:
-                self._work.clear()
-
-    def _next_frame(self) -> bytes:
-        small, large = self._small, self._large
-        messages, total = [], 0
-        while small and total < PIECE_BYTES:
-            message, size = small.popleft()
-            messages.append(message)
-            total += size + 256
-        if large:
-            # The one with least left goes first, so that a photo does not wait for a film.
-            id = min(large, key=lambda id: len(large[id]))
-            data = large.pop(id)
-            if rest := data[PIECE_BYTES:]:
-                large[id] = rest
-            messages.append(frames.Piece(id, data[:PIECE_BYTES], last=not rest))
-        return frames.encode(messages)
-
-    async def _beat(self) -> str:
-        # Beats are counted, not timed: if this process stalls, that is no fault of the other.
-        while self.silence < SILENT_BEATS:
-            await asyncio.sleep(BEAT_SECONDS)
-            self.silence += 1
-            self.send(self._next_beat())
-        return f"it was silent for {BEAT_SECONDS * SILENT_BEATS:g}s"
+    def resume_writing(self) -> None:
+        self._paused = False
+        self._wake()

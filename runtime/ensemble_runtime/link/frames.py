@@ -1,5 +1,9 @@
-"""What the two ends of a link say to each other. A frame is a MessagePack list of these messages."""
+"""What the two ends of a link say to each other.
 
+A frame is two lengths, a message in MessagePack, and raw data: the message's tensors, or the start of them.
+"""
+
+import struct
 from typing import TypeAlias
 
 import msgspec
@@ -8,11 +12,14 @@ from ensemble_runtime.errors import InvalidError, TooLargeError
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import DATATYPES, Tensors, check_header, from_bytes, to_bytes
 
-PATH = "/link"
 PROTOCOL = 1
 MESSAGE_BYTES = 2**31
+PREFIX = struct.Struct("<II")  # the lengths of the message and of the data
 
-Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], memoryview]]  # name, datatype, shape, bytes
+_ALIGNMENT = 16
+_GAP = memoryview(bytes(_ALIGNMENT))
+
+Listed: TypeAlias = list[tuple[str, str, tuple[int, ...], int]]  # name, datatype, shape, bytes
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -38,7 +45,7 @@ class Hello(_Message):
 class Infer(_Message):
     id: int
     model: str
-    inputs: Packed
+    tensors: Listed
     seconds_left: float  # not a time, because the two clocks differ
     priority: int
     suspect: bool
@@ -51,7 +58,7 @@ class Cancel(_Message):
 
 class Result(_Message):
     id: int
-    outputs: Packed
+    tensors: Listed
     seconds: float
 
 
@@ -72,40 +79,53 @@ class Beat(_Message):
 
 
 class Piece(_Message):
-    """Part of a call's message that was too large to send in one go. An empty one withdraws the message."""
+    """More of the data of a call's message. One with no data withdraws the message."""
 
     id: int
-    data: memoryview
-    last: bool
 
 
 Message: TypeAlias = Hello | Infer | Cancel | Result | Failure | Drain | Beat | Piece
 
-encode = msgspec.msgpack.Encoder().encode
-_decoder = msgspec.msgpack.Decoder(list[Message])
+_encode = msgspec.msgpack.Encoder().encode
+_decoder = msgspec.msgpack.Decoder(Message)
 
 
-def decode(frame: bytes) -> list[Message]:
+def opening(message: Message, size: int) -> bytes:
+    """All of a frame but its `size` bytes of data."""
+    head = _encode(message)
+    return PREFIX.pack(len(head), size) + head
+
+
+def decode(head: memoryview) -> Message:
     try:
-        return _decoder.decode(frame)
+        message: Message = _decoder.decode(head)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidError(f"not a link frame: {error}") from None
+    return message
 
 
-def pack(tensors: Tensors) -> Packed:
-    return [(name, DATATYPES[a.dtype], a.shape, memoryview(to_bytes(a))) for name, a in tensors.items()]
+def pack(tensors: Tensors) -> tuple[Listed, list[memoryview]]:
+    """What a message says of the tensors, and its data: views of them, each at an aligned offset."""
+    listed, data = [], []
+    for name, array in tensors.items():
+        raw = memoryview(to_bytes(array))
+        listed.append((name, DATATYPES[array.dtype], array.shape, len(raw)))
+        data += [part for part in (raw, _GAP[: -len(raw) % _ALIGNMENT]) if part]
+    size_of(listed)
+    return listed, data
 
 
-def unpack(packed: Packed) -> Tensors:
-    tensors = {}
-    for name, datatype, shape, data in packed:
+def unpack(listed: Listed, data: memoryview) -> Tensors:
+    tensors, at = {}, 0
+    for name, datatype, shape, size in listed:
         check_header(name, datatype, shape)
-        tensors[name] = from_bytes(name, datatype, shape, data)
+        tensors[name] = from_bytes(name, datatype, shape, data[at : at + size])
+        at += size + -size % _ALIGNMENT
     return tensors
 
 
-def size_of(packed: Packed) -> int:
-    size = sum([len(tensor[3]) for tensor in packed])
-    if size > MESSAGE_BYTES:
-        raise TooLargeError(f"{size:,} bytes of tensors are more than one pass can carry between pods")
-    return size
+def size_of(listed: Listed) -> int:
+    total = sum([size + -size % _ALIGNMENT for _, _, _, size in listed])
+    if not 0 <= total <= MESSAGE_BYTES:
+        raise TooLargeError(f"{total:,} bytes of tensors are more than one pass can carry between pods")
+    return total

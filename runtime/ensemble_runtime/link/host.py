@@ -1,6 +1,7 @@
 """A model pod's end of a link: takes a router's calls, and replies to each as soon as it is done."""
 
 import asyncio
+import socket
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -10,8 +11,8 @@ from aiohttp import web
 from ensemble_runtime import tracing
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import NotFoundError, as_serving_error
-from ensemble_runtime.link import frames
-from ensemble_runtime.link.channel import FRAME_BYTES, Channel
+from ensemble_runtime.link import frames, upgrade
+from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models import watchdog
 from ensemble_runtime.servable import Answer, Call, Servable
 
@@ -20,23 +21,37 @@ class Host:
     def __init__(self, hello: frames.Hello, models: Mapping[str, Servable], activity: Activity) -> None:
         self._hello, self._models, self._activity = hello, models, activity
         self._channels: set[Channel] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        socket = web.WebSocketResponse(compress=False, max_msg_size=FRAME_BYTES, timeout=1)
-        await socket.prepare(request)
-        channel = Channel(socket, partial(self._beat, set()))
+        self._tasks.add(task := asyncio.create_task(self._carry(upgrade.accept(request))))
+        task.add_done_callback(self._tasks.discard)
+        return web.Response()  # which goes nowhere
+
+    async def _carry(self, connection: socket.socket) -> None:
         pending: dict[int, Answer] = {}
-        channel.send(self._hello)
-        if self._activity.draining:
-            channel.send(frames.Drain())
-        self._channels.add(channel)
+        spoken = asyncio.Event()
+
+        def receive(message: frames.Message, data: memoryview) -> None:
+            spoken.set()
+            self._receive(channel, pending, message, data)
+
+        channel = Channel(receive, partial(self._beat, set()))
+        transport, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: channel, connection)
         try:
-            await channel.run(partial(self._receive, channel, pending))
+            await asyncio.wait_for(spoken.wait(), upgrade.SECONDS)
+            channel.send(self._hello)
+            if self._activity.draining:
+                channel.send(frames.Drain())
+            self._channels.add(channel)
+            await channel.run()
+        except TimeoutError:
+            pass
         finally:
-            self._channels.remove(channel)
+            transport.abort()
+            self._channels.discard(channel)
             for answer in pending.values():
                 answer.cancel()
-        return socket
 
     def drain(self) -> None:
         for channel in self._channels:
@@ -52,7 +67,9 @@ class Host:
             tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.passes)
         )
 
-    def _receive(self, channel: Channel, pending: dict[int, Answer], message: frames.Message) -> None:
+    def _receive(
+        self, channel: Channel, pending: dict[int, Answer], message: frames.Message, data: memoryview
+    ) -> None:
         if isinstance(message, frames.Cancel):
             channel.withdraw(message.id)
             if message.id in pending:
@@ -65,7 +82,7 @@ class Host:
                     raise NotFoundError(f"this pod has no model {message.model!r}")
                 if message.trace:
                     call.span = tracing.accept(f"model {message.model}", message.trace)
-                answer = self._models[message.model].infer(frames.unpack(message.inputs), call)
+                answer = self._models[message.model].infer(frames.unpack(message.tensors, data), call)
             except Exception as error:
                 answer = loop.create_future()
                 answer.set_exception(error)
@@ -83,8 +100,8 @@ class Host:
         if answer.cancelled():
             return
         try:
-            outputs = frames.pack(answer.result())
-            channel.send(frames.Result(id, outputs, call.seconds), frames.size_of(outputs))
+            listed, data = frames.pack(answer.result())
+            channel.send(frames.Result(id, listed, call.seconds), data)
         except Exception as error:
             failure = as_serving_error(error)
             channel.send(frames.Failure(id, failure.status, str(failure)))

@@ -5,13 +5,11 @@ import logging
 import socket
 from collections.abc import Callable
 
-import aiohttp
-
 from ensemble_runtime import metrics
-from ensemble_runtime.errors import InvalidError, UnavailableError
+from ensemble_runtime.errors import InvalidError, UnauthorizedError, UnavailableError
 from ensemble_runtime.keys import Keys
-from ensemble_runtime.link import frames
-from ensemble_runtime.link.channel import FRAME_BYTES, Channel
+from ensemble_runtime.link import frames, upgrade
+from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.link.replica import Replica
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import BATCH
@@ -21,7 +19,6 @@ from ensemble_runtime.tensors import Tensors
 log = logging.getLogger(__name__)
 
 _EAGER_SECONDS, _RELAXED_SECONDS = 0.2, 1.0  # between searches, without replicas and with some
-_HANDSHAKE_SECONDS = 5
 
 
 class Pool:
@@ -43,13 +40,13 @@ class Pool:
         replicas.append(replicas.pop(0))  # so that idle replicas take turns
         return min(replicas, key=lambda replica: replica.load(model))
 
-    async def run(self, session: aiohttp.ClientSession) -> None:
+    async def run(self) -> None:
         links: dict[tuple[str, int], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
                 links = {address: task for address, task in links.items() if not task.done()}
                 for address in await self._resolve() - links.keys():
-                    links[address] = group.create_task(self._connect(session, *address))
+                    links[address] = group.create_task(self._connect(*address))
                 await asyncio.sleep(_RELAXED_SECONDS if self.active else _EAGER_SECONDS)
 
     async def _resolve(self) -> set[tuple[str, int]]:
@@ -64,31 +61,22 @@ class Pool:
             found |= {(str(a[4][0]), int(port)) for a in answers if a[0] == answers[0][0]}
         return found
 
-    async def _connect(self, session: aiohttp.ClientSession, host: str, port: int) -> None:
-        where = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    async def _connect(self, host: str, port: int) -> None:
         # While keys rotate, the replica may know the old ones or the new.
         for headers in self._keys.credentials():
             try:
-                async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                    link = await session.ws_connect(
-                        f"http://{where}{frames.PATH}",
-                        headers=headers,
-                        max_msg_size=FRAME_BYTES,
-                        timeout=aiohttp.ClientWSTimeout(ws_close=0.1),
-                    )
-            except (aiohttp.ClientError, OSError) as error:
-                if getattr(error, "status", None) == 401:
-                    continue
-                return  # it is not there, or still loading
-            async with link:
-                await self._use(Channel(link), where)
-            return
-        self._complain(f"{where} accepts none of this router's keys")
+                return await self._use(host, port, headers)
+            except UnauthorizedError:
+                continue
+            except UnavailableError:
+                return None
+        return self._complain(f"{upgrade.address(host, port)} accepts none of this router's keys")
 
-    async def _use(self, channel: Channel, where: str) -> None:
+    async def _use(self, host: str, port: int, headers: dict[str, str]) -> None:
         replica: Replica | None = None
+        where = upgrade.address(host, port)
 
-        def receive(message: frames.Message) -> None:
+        def receive(message: frames.Message, data: memoryview) -> None:
             nonlocal replica
             if replica is None:
                 if isinstance(message, frames.Hello):
@@ -96,16 +84,17 @@ class Pool:
                     replica.address = where
                     log.info("linked to %s at %s", self._link.models[0], where)
             elif isinstance(message, frames.Result | frames.Failure):
-                replica.receive(message)
+                replica.receive(message, data)
             elif isinstance(message, frames.Beat):
                 replica.stuck = message.stuck
             elif isinstance(message, frames.Drain) and replica in self.active:
                 self.active.remove(replica)
                 self._draining.append(replica)
 
-        reason = "the router is stopping"
+        channel, reason = Channel(receive), "the router is stopping"
         try:
-            reason = await channel.run(receive)
+            async with upgrade.dial(host, port, headers, channel):
+                reason = await channel.run()
             if replica is None:
                 self._complain(f"not using {where} for {self._link.models[0]}: {reason}")
             elif replica in self.active:

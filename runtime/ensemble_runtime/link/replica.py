@@ -30,18 +30,17 @@ class Replica:
         return model in self.stuck or self._channel.silence >= _LATE_BEATS, self.rows
 
     def infer(self, model: str, inputs: Tensors, rows: int, call: Call) -> Answer:
-        loop, id, packed = asyncio.get_running_loop(), next(self._ids), frames.pack(inputs)
-        size = frames.size_of(packed)
+        loop, id, (listed, data) = asyncio.get_running_loop(), next(self._ids), frames.pack(inputs)
         trace = None if call.span is None else tracing.headers_of(call.span)
         left = call.deadline - loop.time()
-        self._channel.send(frames.Infer(id, model, packed, left, call.priority, call.suspect, trace), size)
+        self._channel.send(frames.Infer(id, model, listed, left, call.priority, call.suspect, trace), data)
         answer: Answer = loop.create_future()
         self._pending[id] = answer, call, model
         self.rows += rows
         answer.add_done_callback(partial(self._forget, id, rows))
         return answer
 
-    def receive(self, message: frames.Result | frames.Failure) -> None:
+    def receive(self, message: frames.Result | frames.Failure, data: memoryview) -> None:
         if message.id not in self._pending:
             return
         answer, call, model = self._pending[message.id]
@@ -51,7 +50,7 @@ class Replica:
             call.seconds = message.seconds
             if self.stuck:
                 self.stuck = tuple(other for other in self.stuck if other != model)
-            answer.set_result(frames.unpack(message.outputs))
+            answer.set_result(frames.unpack(message.tensors, data))
         else:
             answer.set_exception(BY_STATUS.get(message.status, ModelError)(message.message))
 

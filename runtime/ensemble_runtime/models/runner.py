@@ -46,7 +46,7 @@ class Runner:
         self.digest, self.max_rows, self.passes = digest, max_rows, instances
         self._work, self._cores, self._timeout = work, cores, timeout
         self._pace = Pace() if work.loaded.inline else None
-        self._jobs: queue.SimpleQueue[tuple[Tensors, int, float, Answer] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Tensors, int, Call, float, Answer] | None] = queue.SimpleQueue()
         self._on_threads = 0
         self._slots = asyncio.Semaphore(instances)  # for an `async` function
 
@@ -73,23 +73,24 @@ class Runner:
         size = size_of(inputs)
         if self._pace and not self._on_threads and self._pace.is_short(size):
             try:
-                answer.set_result(self._run(inputs, size))
+                answer.set_result(self._run(inputs, size, call))
             except ServingError as error:
                 answer.set_exception(error)
         else:
             self._on_threads += 1
             self._cores.passes += 1
-            self._jobs.put((inputs, size, time.monotonic() + call.deadline - loop.time(), answer))
+            self._jobs.put((inputs, size, call, time.monotonic() + call.deadline - loop.time(), answer))
         return answer
 
-    def _run(self, inputs: Tensors, size: int) -> Tensors:
-        if not self._pace:
-            return self._work.run(inputs, size)
-        started = time.thread_time()  # not the clock, which also counts waiting for a core or the GIL
+    def _run(self, inputs: Tensors, size: int, call: Call) -> Tensors:
+        # `Pace` goes by the thread's time, since the clock also counts waiting for a core or the GIL.
+        started, spent = time.perf_counter(), time.thread_time()
         try:
             return self._work.run(inputs, size)
         finally:
-            self._pace.note(size, time.thread_time() - started)
+            call.seconds = time.perf_counter() - started
+            if self._pace:
+                self._pace.note(size, time.thread_time() - spent)
 
     def _serve(self, prepare: Callable[[], None], ready: Future[None]) -> None:
         try:
@@ -102,12 +103,12 @@ class Runner:
             self._take(*job)
             del job  # or an idle model would hold on to its last batch
 
-    def _take(self, inputs: Tensors, size: int, deadline: float, answer: Answer) -> None:
+    def _take(self, inputs: Tensors, size: int, call: Call, deadline: float, answer: Answer) -> None:
         outcome: Tensors | Exception = {}
         if not answer.cancelled():
             watchdog.running[answer] = self._work.name, max(deadline, time.monotonic() + self._timeout)
             try:
-                outcome = self._run(inputs, size)
+                outcome = self._run(inputs, size, call)
             except Exception as error:
                 outcome = as_serving_error(error)
             del watchdog.running[answer]

@@ -15,7 +15,7 @@ from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError
-from ensemble_runtime.link import frames
+from ensemble_runtime.link import upgrade
 from ensemble_runtime.server import connections, describe, http_infer, openapi, scrape
 from ensemble_runtime.server.access import Access
 from ensemble_runtime.server.endpoint import Endpoint
@@ -61,7 +61,7 @@ class _Routes:
         self._guarded: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2": self._server_metadata,
             "/openapi.json": self._openapi,
-            frames.PATH: self._link,
+            upgrade.PATH: self._link,
         }
         if pod.config.spec:
             page = Page(pod, pod.config.spec)

@@ -71,7 +71,7 @@ class Pod:
         ):
             for link in self.config.links:
                 self.pools.append(pool := Pool(self.config.service, link, self.keys, self._changed.set))
-                group.create_task(pool.run(session))
+                group.create_task(pool.run())
             for step in self.config.spec.steps if self.config.spec else ():
                 if step.remote:
                     group.create_task(self._reach(session, step))

@@ -1,0 +1,60 @@
+"""A link begins as an HTTP request to a pod's one port, which both ends then take over.
+
+It is not a WebSocket, whose masking and reassembly copy a tensor six times on its way.
+"""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator, Mapping
+
+from aiohttp import web
+
+from ensemble_runtime.errors import InvalidError, UnauthorizedError, UnavailableError
+from ensemble_runtime.link.channel import Channel
+
+PATH = "/link"
+_NAME = "ensemble-link"
+_SWITCH = f"Connection: Upgrade\r\nUpgrade: {_NAME}\r\n"
+SECONDS = 5
+
+
+@contextlib.asynccontextmanager
+async def dial(host: str, port: int, headers: Mapping[str, str], channel: Channel) -> AsyncIterator[None]:
+    """The router speaks first after the switch, so nothing of the link is read here by mistake."""
+    with contextlib.ExitStack() as stack:
+        try:
+            async with asyncio.timeout(SECONDS):
+                reader, writer = await asyncio.open_connection(host, port)
+                stack.callback(writer.transport.abort)
+                lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+                writer.write(
+                    f"GET {PATH} HTTP/1.1\r\nHost: {address(host, port)}\r\n{_SWITCH}{lines}\r\n".encode()
+                )
+                status = (await reader.readuntil(b"\r\n\r\n"))[9:12]
+        except (OSError, EOFError, asyncio.LimitOverrunError):
+            raise UnavailableError("it is not there") from None
+        if status != b"101":
+            raise (
+                UnauthorizedError("it refuses this key")
+                if status == b"401"
+                else UnavailableError("it is loading")
+            )
+        writer.transport.set_protocol(channel)
+        channel.connection_made(writer.transport)
+        yield
+
+
+def accept(request: web.BaseRequest) -> socket.socket:
+    """Take the connection away from aiohttp, which sees it close."""
+    if request.headers.get("Upgrade") != _NAME or request.transport is None:
+        raise InvalidError(f"{PATH} is for this service's routers")
+    taken: socket.socket = request.transport.get_extra_info("socket").dup()
+    request.transport.abort()
+    with contextlib.suppress(OSError):  # the channel will find it closed
+        taken.send(f"HTTP/1.1 101 Switching Protocols\r\n{_SWITCH}\r\n".encode())
+    return taken
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
