@@ -65,6 +65,16 @@ def test_config_maps_and_env_of_the_file_reach_the_models_and_a_wrong_request_ha
         assert served.infer({"x": ONES})["y"].tolist() == [[3, 3]]
 
 
+def test_one_process_refuses_two_values_of_a_variable_and_says_what_it_ignores(tmp_path):
+    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
+    models = [python_model(name, DOUBLE, env=[{"name": "MODE", "value": name}, secret]) for name in "ab"]
+    file = written(tmp_path, service({"models": models, "combine": {"method": "mean"}}))
+    result = ensemblectl("run", file, "--port", 0)
+    assert result.returncode == 1
+    assert "'a' and 'b' set MODE to different values" in result.stderr and "--split" in result.stderr
+    assert "a: ignoring `valueFrom` of TOKEN" in result.stderr
+
+
 def test_under_split_colocated_models_share_a_process_and_router_replicas_share_the_port():
     def reporter(name, **fields):
         code = "import os, numpy\ndef predict(x): return numpy.full(len(x), os.getpid())"

@@ -79,6 +79,8 @@ def test_plain_values_take_the_models_datatypes(client):
         ("fp32", [["1.5"]]),
         ("fp32", [[None]]),
         ("fp32", [[True]]),
+        ("fp32", [[True, 2.5]]),
+        ("int32", [[True, 2]]),
         ("fp32", [[1, 2], [3]]),
         ("bool", [[2]]),
         ("bytes", [[1]]),
@@ -89,6 +91,14 @@ def test_plain_values_take_the_models_datatypes(client):
 def test_a_value_that_would_change_is_refused(client, model, x):
     with pytest.raises(InvalidError, match="'x'"):
         client.infer(model, {"x": x})
+
+
+async def test_metadata_of_an_earlier_revision_is_fetched_again(served, client):
+    earlier = {"inputs": [{"name": "old", "datatype": "FP32", "shape": [-1, 3]}]}
+    async with AsyncClient(served.url, key=KEY) as other:
+        client._wire.known["test"] = other._wire.known["test"] = earlier
+        answers = client.infer("test", {"x": [1, 2, 3]}), await other.infer("test", {"x": [1, 2, 3]})
+    assert [answer["y"].tolist() for answer in answers] == [[[2, 4, 6]]] * 2
 
 
 def test_errors_are_typed(served, client, tmp_path):

@@ -194,3 +194,30 @@ async def test_a_model_borrows_the_threads_of_a_neighbour_only_while_that_is_idl
         await busy
         await run(runners["m"], image=rows(encoded(PIXELS)))
     assert (seen[0], seen[-1]) == (1, 2)
+
+
+@pytest.mark.parametrize(("side", "batched"), [("left", True), ("right", False)])
+async def test_a_classifier_that_reads_the_last_position_never_reads_padding(tmp_path, side, batched):
+    import transformers
+
+    _, tokenizer = bert(tmp_path)
+    sizes = {"vocab_size": 10, "d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16}
+    config = transformers.XLNetConfig(**sizes, pad_token_id=0, initializer_range=0.3)
+    model = transformers.XLNetForSequenceClassification(config).eval()
+    model.save_pretrained(tmp_path)
+    pad_on(side, tmp_path)
+    runner = await load(tmp_path)
+    assert runner.signature.batched == batched
+    expected = [alone(model, tokenizer, text).logits[0].softmax(-1) for text in TEXTS]
+    np.testing.assert_allclose((await run(runner, text=rows(*TEXTS)))["probs"], expected, atol=1e-5)
+
+
+async def test_a_model_with_a_table_of_positions_is_padded_on_the_right_whatever_its_tokenizer(tmp_path):
+    bert(tmp_path)
+    pad_on("left", tmp_path)
+    assert (await load(tmp_path)).signature.batched
+
+
+def pad_on(side, folder):
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"padding_side": side}))

@@ -9,7 +9,7 @@ import torch
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.tensors import strings
 from tests.models.loading import described, floats, load, run, tensor
-from tests.models.networks import export, mlp, plain
+from tests.models.networks import BATCH, export, mlp, module_of, plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -153,3 +153,37 @@ async def test_a_missing_extra_names_the_pip_command(tmp_path, monkeypatch):
     (tmp_path / "model.onnx").write_bytes(b"unread")
     with pytest.raises(LoadError, match=r"run: pip install 'ensemble-serving\[onnx\]'"):
         await load(tmp_path / "model.onnx")
+
+
+async def test_a_module_from_a_folder_gets_the_weights_beside_it_or_is_refused(tmp_path):
+    (tmp_path / "net.py").write_text(MODULE)
+    torch.save(mlp().state_dict(), tmp_path / "w.pt")
+    runner = await load(tmp_path, entrypoint="net.py:Net", **MLP)
+    np.testing.assert_array_equal((await run(runner, x=X))["y"], plain(mlp(), X))
+    with pytest.raises(LoadError, match=r"whether 'w\.pt' holds its weights"):
+        await load(tmp_path / "net.py", entrypoint="Net", **MLP)
+    (tmp_path / "older.pth").touch()
+    with pytest.raises(LoadError, match="give the class a `path` parameter"):
+        await load(tmp_path, entrypoint="net.py:Net", **MLP)
+
+
+async def test_a_wrong_guess_of_the_batch_gives_way_to_the_files_own_shapes(tmp_path):
+    pairs = "g (float[Q, 4] q, float[D, 4] d) => (float[Q, D] y) { t = Transpose(d) y = MatMul(q, t) }"
+    runner = await load(onnx_file(tmp_path, pairs))
+    assert described(runner.signature.inputs) == {"q": "FP32 [Q, 4]", "d": "FP32 [D, 4]"}
+    np.testing.assert_allclose((await run(runner, q=X[:2], d=X))["y"], X[:2] @ X.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("threshold", [0.0, 0.5])
+async def test_a_program_that_filters_its_rows_is_not_batched(tmp_path, threshold):
+    module = module_of(lambda self, x: x[x[:, 0] > threshold])
+    runner = await load(export(tmp_path, module, torch.tensor(X), shapes=({0: BATCH},)))
+    assert not runner.signature.batched
+    np.testing.assert_array_equal((await run(runner, x=X))["output"], X[X[:, 0] > threshold])
+
+
+@pytest.mark.parametrize(("result", "batched"), [("x", True), ("x - x.mean(0)", False)])
+async def test_torchs_dropout_does_not_hide_whether_rows_are_mixed(result, batched):
+    code = f"import torch\ndef predict(x): return torch.dropout(torch.tensor({result}), 0.5, True)"
+    shapes = {"inputs": [tensor("x", "batch", 16)], "outputs": [tensor("y", "batch", 16)]}
+    assert (await load({"name": "m", "code": code}, **shapes)).signature.batched == batched

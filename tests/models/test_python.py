@@ -1,4 +1,5 @@
 import asyncio
+import json
 import shutil
 import subprocess
 import sys
@@ -195,3 +196,33 @@ def test_a_hung_pass_ends_the_process_but_one_that_is_only_slow_does_not():
     assert "0.6" in done.stdout
     assert done.returncode == 70
     assert "a pass of m has outlasted" in done.stderr
+
+
+async def test_a_result_too_large_for_its_datatype_is_not_made_infinite():
+    runner = await load(python_model("m", "def predict(x): return x.astype('float64') ** 10"))
+    with pytest.raises(ModelError, match="'y' has a value too large for FP32"):
+        await run(runner, x=np.float32([[1e30, 1]]))
+    assert (await run(runner, x=np.float32([[np.inf, 1e-30]])))["y"].tolist() == [[np.inf, 0]]
+
+
+async def test_a_requirement_with_an_address_must_have_come_from_it_and_keeps_its_token(
+    tmp_path, monkeypatch
+):
+    (info := tmp_path / "forked-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: forked\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    wanted = "forked @ git+https://user:TOKEN@git.invalid/forked@v2"
+    model = python_model("m", "predict = lambda x: x", requirements=[wanted])
+    with pytest.raises(LoadError, match=r"pip install 'forked @ git\+https://git.invalid/forked@v2'"):
+        await load(model)
+    origin = {"vcs": "git", "requested_revision": "v2", "commit_id": "abc"}
+    (info / "direct_url.json").write_text(
+        json.dumps({"url": "https://git.invalid/forked", "vcs_info": origin})
+    )
+    await load(model)
+
+
+def test_a_router_does_not_import_what_only_a_warm_up_or_an_install_needs():
+    code = "import sys, ensemble_runtime.models.load; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"numpy.random", "packaging"}

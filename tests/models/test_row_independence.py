@@ -3,6 +3,7 @@ import logging
 import numpy as np
 import pytest
 
+from ensemble_runtime.tensors import strings
 from tests.models.loading import described, load, run, tensor
 from tests.serving import python_model
 
@@ -21,6 +22,9 @@ def returning(result, *shapes, **fields):
         ("x[::-1]", "INT64 batch 16"),
         ("x * x.shape[1]", "FP16 2 batch 8"),
         ("x + x[1, 0] * 0", "FP32 batch 2"),
+        ("(x - x.mean(0)) * (np.random.rand(*x.shape) < 0.5)", "FP32 batch 8"),
+        ("x - x.mean(0) + [20000, 0]", "FP32 batch 2"),
+        ("np.where(np.arange(8) < 6, -1e9, x - x.mean(0))", "FP32 batch 8"),
     ],
 )
 async def test_a_model_whose_rows_affect_each_other_is_served_unbatched(result, shape, caplog):
@@ -35,7 +39,15 @@ async def test_rows_are_checked_even_where_a_pass_takes_only_one():
 
 
 @pytest.mark.parametrize(
-    "result", ["x * 2", "x * (1 + 1e-6 * len(x))", "x * np.nan", "x + np.random.rand(*x.shape)"]
+    "result",
+    [
+        "x * 2",
+        "x * (1 + 1e-6 * len(x))",
+        "x * np.nan",
+        "x + np.random.rand(*x.shape)",
+        "x + np.random.default_rng().random(x.shape)",
+        "x * [1e6, 1] + 1e-6 * len(x)",
+    ],
 )
 async def test_rounding_and_randomness_are_not_taken_for_dependence(result):
     assert (await load(returning(result))).signature.batched
@@ -54,9 +66,59 @@ async def test_a_model_without_batch_is_never_probed():
     assert (await run(runner, x=np.float32([0])))["y"] == [1]
 
 
-@pytest.mark.parametrize(("result", "padded"), [("x.sum(1)", ("length",)), ("x.mean(1)", ())])
+@pytest.mark.parametrize(
+    ("result", "padded"),
+    [
+        ("x.sum(1)", ("length",)),
+        ("x.mean(1)", ()),
+        ("x.max(1)", ()),
+        ("x.reshape(len(x), -1, 8).mean((1, 2))", ()),
+        ("x.reshape(len(x), -1, 8).sum((1, 2))", ("length",)),
+        ("x.sum(1) if x.min() >= 0 else 1 / 0", ("length",)),
+    ],
+)
 async def test_a_model_that_padding_would_change_is_batched_but_not_padded(result, padded):
     model = returning(result, None, {"y": "FP32 batch"})
     runner = await load(model, inputs=[tensor("x", "batch", "length", padValue=0)])
     assert runner.signature.batched
     assert runner.signature.padded_dims == padded
+
+
+async def test_padding_that_cannot_be_checked_is_logged(caplog):
+    model = returning("x @ np.ones(8)", None, {"y": "FP32 batch"})
+    await load(model, inputs=[tensor("x", "batch", "length", padValue=0)])
+    assert "m is trusted to ignore padding, unchecked" in caplog.text
+
+
+async def test_a_float_mask_is_not_made_negative():
+    code = """
+import numpy as np
+def predict(keep, x):
+    weights = np.exp(x[..., 0].astype(float)) * (keep > 0) + 1e-30
+    return (weights * x[..., 1]).sum(1) / weights.sum(1)
+"""
+    inputs = [tensor("keep", "batch", "length", padValue=0), tensor("x", "batch", "length", 2, padValue=0)]
+    runner = await load(python_model("m", code, None, {"y": "FP32 batch"}), inputs=inputs)
+    assert runner.signature.padded_dims == ("length",)
+
+
+async def test_the_warm_up_leaves_the_random_generators_unseeded():
+    runners = (returning("x + np.random.rand(*x.shape)") for _ in range(2))
+    first, second = [await run(await load(model), x=np.float32([[0, 0]])) for model in runners]
+    assert not np.array_equal(first["y"], second["y"])
+
+
+@pytest.mark.parametrize(
+    ("result", "width", "batched"),
+    [
+        ("np.ones((len(x), max(len(text.split()) for text in x)), int)", "length", False),
+        ("np.ones((len(x), 1 + max(map(int, x))), int)", "length", False),
+        ("np.ones((len(x), 4), int)", "length", True),
+        ("[[int(text)] for text in x]", "1", True),
+        ("[[int(text) if text.isdigit() else None] for text in x]", "1", True),
+    ],
+)
+async def test_texts_share_a_pass_only_if_the_width_is_known_not_to_depend_on_them(result, width, batched):
+    runner = await load(returning(result, {"x": "BYTES batch"}, {"y": f"INT64 batch {width}"}))
+    assert runner.signature.batched == batched
+    assert len((await run(runner, x=strings(["1", "2"], [2])))["y"]) == 2

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import huggingface_hub
 import pytest
 
@@ -48,3 +50,21 @@ def test_a_real_repository_is_fetched_and_then_found_offline(monkeypatch):
     assert fetch(uri) == artifact
     with pytest.raises(LoadError, match="HF_HUB_OFFLINE"):
         fetch("hf://nobody/nothing")
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_file_damaged_in_the_hubs_cache_is_downloaded_again(tmp_path, monkeypatch, pinned):
+    (kept := tmp_path / "commit" / "model.onnx").parent.mkdir()
+
+    def download(repository, name, revision, force_download=False):
+        if force_download or not kept.exists():
+            kept.write_text("whole")
+        return kept
+
+    info = SimpleNamespace(sha="commit", siblings=[SimpleNamespace(rfilename=kept.name)])
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    first = fetch("hf://org/name")
+    kept.write_text("damaged")
+    assert fetch("hf://org/name", sha256=first.digest if pinned else None) == first
+    assert first.path.read_text() == "whole"

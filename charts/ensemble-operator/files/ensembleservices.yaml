@@ -355,7 +355,8 @@ spec:
                       maximum: 1024
                       minimum: 1
                       type: integer
-                      description: Passes at once in one pod; by default 1, or 256 for an `async` function.
+                      description: Passes at once in a pod; by default 1, 2 for torch formats on CUDA, 256 for an
+                        `async` function.
                     device:
                       enum:
                       - cpu

@@ -21,6 +21,8 @@ from ensemblectl.local.split import Member, supervise
 def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, split: bool) -> None:
     manifest = read_manifest(file)
     service = chosen(manifest, name)
+    _tell_of_ignored_variables(service)
+    environment = {} if split else _one_environment(service)
     with contextlib.ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="ensemblectl-")))
         common = {
@@ -40,8 +42,7 @@ def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, sp
         from ensemble_runtime.server.main import leave, main
         from ensemblectl.local.banner import banner
 
-        for pod in pods_of(service):
-            os.environ.update(_environment(pod))
+        os.environ.update(environment)
         status = main(_whole(service).model_copy(update=common | public), lambda pod: click.echo(banner(pod)))
     end_children(os.getpid())
     leave(status)
@@ -92,6 +93,29 @@ def _members(
         for pod in pods
         for index, place in enumerate(own[pod.name])
     ]
+
+
+def _one_environment(service: EnsembleService) -> dict[str, str]:
+    merged: dict[str, str] = {}
+    setters: dict[str, str] = {}
+    for pod in pods_of(service):
+        for name, value in _environment(pod).items():
+            if merged.setdefault(name, value) != value:
+                raise click.ClickException(
+                    f"{setters[name]!r} and {pod.name!r} set {name} to different values, "
+                    "but one process has one environment; add --split"
+                )
+            setters[name] = pod.name
+    return merged
+
+
+def _tell_of_ignored_variables(service: EnsembleService) -> None:
+    for pod in pods_of(service):
+        ignored = [f"`valueFrom` of {e.get('name')}" for e in pod.settings.env or () if "valueFrom" in e]
+        if pod.settings.env_from:
+            ignored.append("`envFrom`")
+        if ignored:
+            click.echo(f"{pod.name}: ignoring {', '.join(ignored)}; export those variables instead", err=True)
 
 
 def _environment(pod: Pod) -> dict[str, str]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
+from ensemble_runtime.client import KEY_VARIABLE
 from ensemble_runtime.spec.service import EnsembleService
 
-KEY_VARIABLE = "ENSEMBLE_KEY"
 _FILE_NAME = re.compile(r"(?!\.\.|\.$)[-._a-zA-Z0-9]+")  # what Kubernetes allows
 
 

@@ -52,6 +52,8 @@ def from_plain(value: Any, tensor: Metadata) -> Array:
         array = np.array(value)
     except ValueError:
         raise InvalidError(f"input {name!r}: the nested lists are ragged") from None
+    if array.dtype.kind != "b" and _has_bool(value):  # among numbers, NumPy makes them 0 and 1
+        raise InvalidError(f"input {name!r}: expected {datatype}, but bool values came among others")
     if array.dtype.kind == "f" and datatype not in FLOATS:
         array = np.array(value, object)  # NumPy makes floats of [1, 2**63 + 1], and loses the last digits
     return with_rows(cast(array, tensor), tensor)
@@ -93,6 +95,12 @@ def with_rows(array: Array, tensor: Metadata) -> Array:
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__")
+
+
+def _has_bool(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not set(map(type, value)) <= {int, float} and any(map(_has_bool, value))
+    return np.asarray(value).dtype.kind == "b"
 
 
 def _text(name: str, array: Array) -> Array:

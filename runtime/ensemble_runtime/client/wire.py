@@ -16,6 +16,7 @@ import httpx
 import numpy as np
 import orjson
 
+from ensemble_runtime.client import KEY_VARIABLE
 from ensemble_runtime.client.values import Inputs, Metadata, tensors_of
 from ensemble_runtime.errors import (
     BY_STATUS,
@@ -28,8 +29,6 @@ from ensemble_runtime.errors import (
 from ensemble_runtime.protocol import rest, streams
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.tensors import Array
-
-KEY_VARIABLE = "ENSEMBLE_KEY"
 
 _CONNECT_SECONDS = 10.0
 _CHUNK_BYTES = 2**20

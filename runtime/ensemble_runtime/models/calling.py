@@ -76,7 +76,10 @@ def _array(name: str, value: Any, datatype: str) -> Array:
         raise SignatureError(f"output {name!r} is not one array: {error}") from None
     if array.dtype == object and not isinstance(value, np.ndarray):
         raise SignatureError(f"output {name!r}: expected an array, but got {type(value).__name__}")
-    return _cast(array, DTYPES[datatype])
+    try:
+        return _cast(array, DTYPES[datatype])
+    except FloatingPointError:
+        raise SignatureError(f"output {name!r} has a value too large for {datatype}; declare FP64") from None
 
 
 def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -86,5 +89,7 @@ def _cast(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype.kind in "iu" and dtype.kind in "iuf":
         cast = array.astype(dtype)
         return cast if array.size == 0 or (cast == array).all() else array
-    harmless = np.can_cast(array.dtype, dtype) or (array.dtype, dtype) == (DTYPES["FP64"], DTYPES["FP32"])
-    return array.astype(dtype) if harmless or array.size == 0 else array
+    if (array.dtype, dtype) == (DTYPES["FP64"], DTYPES["FP32"]):
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            return array.astype(dtype)
+    return array.astype(dtype) if np.can_cast(array.dtype, dtype) or array.size == 0 else array

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ensemble_runtime.batching.rows import take
 from ensemble_runtime.models.calling import arrays, named
 from ensemble_runtime.models.format import Setup, bucket
-from ensemble_runtime.models.passes import describe, take_rows
+from ensemble_runtime.models.passes import describe
 from ensemble_runtime.models.torch_host import TORCH_DTYPES, Function, Host, to_array
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors
@@ -89,7 +90,7 @@ class CudaHost(Host):
                 self._capture(key, _moved(pinned, "cuda"))
         views = {name: to_array(v) if isinstance(v, torch.Tensor) else v for name, v in back.items()}
         if size != rows:
-            views = take_rows(views, self.signature.outputs, slice(rows))
+            views = take(self.signature.outputs, views, 0, rows)
         return arrays(views, self.signature.outputs)
 
     def prepare(self, batches: list[Tensors]) -> None:

@@ -11,12 +11,26 @@ from ensemble_runtime.spec.model import Model, Tensor
 def signature_of(model: Model, found: Signature | None = None) -> Signature:
     """Tensors keep the artifact's order, so a format can match them up by position."""
     if found is None:
-        signature = Signature(_complete("inputs", model.inputs), _complete("outputs", model.outputs))
-    else:
-        found = _with_batch(found, model.inputs)
-        inputs, outputs = _amend_all("input", found.inputs, model.inputs), found.outputs
-        signature = _follow_renames(found, Signature(inputs, outputs))
-        signature = replace(signature, outputs=_amend_all("output", signature.outputs, model.outputs))
+        return _checked(Signature(_complete("inputs", model.inputs), _complete("outputs", model.outputs)))
+    return _amended(model, _with_batch(found, model.inputs))
+
+
+def unguessed(model: Model, found: Signature) -> Signature | None:
+    """The signature to fall back on, where neither the artifact nor the manifest says `batch`."""
+    try:
+        signature = _amended(model, found)
+    except LoadError:  # the manifest builds on the guess
+        return None
+    return None if signature.batched else signature
+
+
+def _amended(model: Model, found: Signature) -> Signature:
+    inputs = _amend_all("input", found.inputs, model.inputs)
+    signature = _follow_renames(found, Signature(inputs, found.outputs))
+    return _checked(replace(signature, outputs=_amend_all("output", signature.outputs, model.outputs)))
+
+
+def _checked(signature: Signature) -> Signature:
     for tensor in signature.outputs:
         if signature.batched != (BATCH in tensor.shape):
             raise LoadError(

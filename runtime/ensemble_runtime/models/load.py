@@ -11,10 +11,11 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
+from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats
 from ensemble_runtime.models.format import Setup, bucket
-from ensemble_runtime.models.passes import Passes, describe, size_of, take_rows
+from ensemble_runtime.models.passes import Passes, describe, repeated, size_of
 from ensemble_runtime.models.probe import probe
 from ensemble_runtime.models.runner import Runner
 from ensemble_runtime.signature import BATCH, Signature
@@ -105,6 +106,8 @@ def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.Abstrac
     max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
     signature, example = probe(model.name, loaded, run, max_rows)
     work.serve_as(signature)
+    if loaded.on_unbatched and not signature.batched:
+        loaded.on_unbatched()
     if model.compile and loaded.prepare and not (example and signature.batched):
         log.warning("%s runs uncompiled: only a batched model that has warmed up can be compiled", model.name)
     runner = Runner(
@@ -132,5 +135,5 @@ def _batches(example: Tensors, signature: Signature, least: int, most: int) -> l
     """A batch of each size that is worth preparing for, largest first."""
     rows = signature.check_inputs(example)[BATCH]
     sizes = {max(min(bucket(size), most), least) for size in range(1, min(most, _MOST_PREPARED_ROWS) + 1)}
-    full = take_rows(example, signature.inputs, [row % rows for row in range(max(sizes))])
-    return [take_rows(full, signature.inputs, slice(size)) for size in sorted(sizes, reverse=True)]
+    full = repeated(signature.inputs, example, rows, max(sizes))
+    return [take(signature.inputs, full, 0, size) for size in sorted(sizes, reverse=True)]

@@ -8,9 +8,8 @@ import time
 import traceback
 from collections.abc import Sequence
 
-import numpy as np
-
 from ensemble_runtime import metrics
+from ensemble_runtime.batching.rows import join, merge, take
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError
 from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.calling import SignatureError, arrays
@@ -32,13 +31,9 @@ def size_of(inputs: Tensors) -> int:
     return size
 
 
-def take_rows(tensors: Tensors, types: Sequence[TensorType], rows: slice | list[int]) -> Tensors:
-    return {
-        t.name: tensors[t.name]
-        if t.batch_axis is None
-        else tensors[t.name][(slice(None),) * t.batch_axis + (rows,)]
-        for t in types
-    }
+def repeated(types: Sequence[TensorType], tensors: Tensors, rows: int, wanted: int) -> Tensors:
+    """So many rows, made by going through the given ones again and again."""
+    return take(types, merge(types, [tensors] * -(-wanted // rows), {}), 0, wanted)
 
 
 def describe(error: BaseException) -> str:
@@ -116,13 +111,13 @@ class Passes:
 
     def _filled(self, inputs: Tensors, sizes: Sizes, least: int) -> Tensors:
         rows = sizes[BATCH]
-        filled = take_rows(inputs, self.signature.inputs, [row % rows for row in range(least)])
+        filled = repeated(self.signature.inputs, inputs, rows, least)
         outputs = self._checked(self.loaded.forward(self._own(filled)), {**sizes, BATCH: least})
-        return take_rows(outputs, self.signature.outputs, slice(rows))
+        return take(self.signature.outputs, outputs, 0, rows)
 
     def _halves(self, inputs: Tensors, rows: int) -> Tensors:
         middle = (rows + 1) // 2
-        halves = [take_rows(inputs, self.signature.inputs, s) for s in (slice(middle), slice(middle, rows))]
+        halves = [take(self.signature.inputs, inputs, *span) for span in ((0, middle), (middle, rows))]
         answers = [self.run(half, size_of(half)) for half in halves]
         # Only now: a row that is too large by itself says nothing about how many rows fit.
         fits = max(map(size_of, halves))
@@ -135,11 +130,8 @@ class Passes:
                 rows,
             )
         try:
-            return {
-                t.name: np.concatenate([answer[t.name] for answer in answers], t.batch_axis)
-                for t in self.signature.outputs
-            }
-        except ValueError as error:
+            return join(self.signature.outputs, dict(enumerate(answers)))
+        except ModelError as error:
             raise self._failure(error) from None
 
     def _record(self, rows: int, started: float) -> None:

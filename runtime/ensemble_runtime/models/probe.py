@@ -1,90 +1,81 @@
 """Warm-up, which also checks the promise of `batch`: that a row's answer does not depend on its company."""
 
 import logging
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from ensemble_runtime.batching.rows import merge, take, trim
 from ensemble_runtime.errors import ServingError
 from ensemble_runtime.models.calling import SignatureError
 from ensemble_runtime.models.declared import resized
 from ensemble_runtime.models.format import Loaded
-from ensemble_runtime.models.passes import take_rows
+from ensemble_runtime.models.made_up import candidates, seeded
+from ensemble_runtime.models.passes import repeated
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
-from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Tensors, strings
+from ensemble_runtime.tensors import FLOATS, Array, Tensors
 
 log = logging.getLogger(__name__)
 
 Run: TypeAlias = Callable[[Tensors], Tensors]
 
-_FREE_SIZES = (8, 64, 224)  # tried in turn, since a convolution refuses what is smaller than its kernel
-_MOST_ELEMENTS = 2**26
 _ROUNDING = {"FP16": 2e-2, "BF16": 1e-1}
+_SPREAD = 32  # a value may carry the rounding of terms this many times the typical one
+_SEEDS = 4  # since one draw of a dropout may hide a whole row
 
 
 def probe(name: str, loaded: Loaded, run: Run, most_rows: int) -> tuple[Signature, Tensors | None]:
     """The signature that the model lives up to, and inputs that it took, if any could be made."""
-    signature = loaded.signature
-    if not signature.batched:
-        return signature, None  # it may cost money or have side effects
+    if not loaded.signature.batched:
+        return loaded.signature, None  # it may cost money or have side effects
     # Two rows even where a pass takes one, because slicing a request relies on the promise too.
     rows = min(max(most_rows, 2), 4, loaded.max_rows or 4)
-    why = "no input can be made up for it"
-    for inputs in _candidates(loaded, rows):
+    try:
+        return _probe(name, loaded, run, rows)
+    except SignatureError as error:
+        if loaded.unguessed is None:
+            raise
+        return _unbatched(name, loaded, f"its outputs do not have a row for each input row: {error}"), None
+
+
+def _probe(name: str, loaded: Loaded, run: Run, rows: int) -> tuple[Signature, Tensors | None]:
+    signature, why = loaded.signature, "no input can be made up for it"
+    # Such an input may be meant to hold an image or a key, so what comes of a text proves no fault.
+    guessed = not loaded.example and any(
+        t.datatype == "BYTES" and t.default is None for t in signature.inputs
+    )
+    for inputs in candidates(loaded, rows):
         try:
             together = run(inputs)
-        except SignatureError:
-            raise
         except ServingError as error:
+            if isinstance(error, SignatureError) and (loaded.unguessed or not guessed):
+                raise
             why = f"it refused made-up inputs ({error})"
             continue
         return _Check(name, loaded, run, rows, inputs, together).verdict(), inputs
+    if free := _with_free_size(signature):
+        return _unbatched(name, loaded, f"a size of output {free!r} may depend on all rows, and {why}"), None
     log.info("%s is not warmed up, and is trusted to keep its rows apart: %s", name, why)
     return signature, None
 
 
-def _candidates(loaded: Loaded, rows: int) -> Iterator[Tensors]:
-    if loaded.example:
-        yield loaded.example(rows)
-        return
-    tensors = loaded.signature.inputs
-    if any(tensor.datatype == "BYTES" and tensor.default is None for tensor in tensors):
-        return
-    known = {**(loaded.sizes or {}), BATCH: rows}
-    tried = []
-    for free in _FREE_SIZES:
-        shapes = [
-            [known.get(d, free) if isinstance(d, str) else free if d == ANY else d for d in t.shape]
-            for t in tensors
-        ]
-        if shapes not in tried and sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:
-            tried.append(shapes)
-            random = np.random.default_rng(0)
-            yield {t.name: _made_up(t, shape, random) for t, shape in zip(tensors, shapes, strict=True)}
+def _with_free_size(signature: Signature) -> str | None:
+    """An output with a size that no input gives."""
+    given = {dim for tensor in signature.inputs for dim in tensor.shape}
+    for tensor in signature.outputs:
+        if any(dim == ANY or (isinstance(dim, str) and dim not in given) for dim in tensor.shape):
+            return tensor.name
+    return None
 
 
-def _made_up(tensor: TensorType, shape: list[int], random: "np.random.Generator") -> Array:
-    dtype = DTYPES[tensor.datatype]
-    if not shape:
-        if tensor.datatype == "BYTES":
-            return strings([str(tensor.default)], ())
-        return np.array(1 if tensor.default is None else tensor.default, dtype)
-    # Rows differ in scale, or large ones would all have the same mean and maximum as the batch.
-    scale = np.ones([size if dim == BATCH else 1 for dim, size in zip(tensor.shape, shape, strict=True)])
-    scale.flat[:] = np.linspace(0.9, 0.3, scale.size)
-    values = random.random(shape, np.float32)
-    if tensor.datatype in FLOATS:
-        return np.asarray(values * scale, dtype)
-    bits = np.asarray(values < scale, dtype)  # 0 and 1 are valid as ids, indices and masks
-    if bits.size and tensor.batch_axis is not None:
-        by_row = np.moveaxis(bits, tensor.batch_axis, 0)
-        first: Any = (slice(None), *[0] * (bits.ndim - 1))
-        # No row is all padding, and rows of a single number are not all alike.
-        by_row[first] = np.arange(len(by_row)) % 2 if by_row[0].size == 1 else tensor.pad_value != 1
-    return bits
+def _unbatched(name: str, loaded: Loaded, why: str) -> Signature:
+    log.warning("%s is served unbatched, because %s", name, why)
+    if loaded.unguessed:
+        return loaded.unguessed
+    fixed = loaded.min_rows == loaded.max_rows
+    return resized(loaded.signature, {BATCH: loaded.min_rows}) if fixed else loaded.signature.unbatched()
 
 
 class _Check:
@@ -98,9 +89,9 @@ class _Check:
     def verdict(self) -> Signature:
         signature = self.signature
         if why := self._attempt(self._batching):
-            log.warning("%s is served unbatched, because its rows affect each other: %s", self.name, why)
-            least, most = self.loaded.min_rows, self.loaded.max_rows
-            return resized(signature, {BATCH: least}) if least == most else signature.unbatched()
+            return _unbatched(self.name, self.loaded, f"its rows affect each other: {why}")
+        if self.loaded.unguessed and _with_free_size(self.loaded.unguessed):
+            self._try_other_signs()
         if signature.padded_dims and (why := self._attempt(self._padding)):
             log.warning(
                 "%s is not padded, so only equal shapes share a pass: %s. Does it take a mask?",
@@ -120,45 +111,109 @@ class _Check:
 
     def _batching(self) -> str | None:
         again = self.run(self.inputs)
-        for tensor in list(self.steady):
-            if not self._same(tensor, again[tensor.name], self.together[tensor.name]):
-                log.info(
-                    "%s: output %r is random, so it is trusted to keep rows apart", self.name, tensor.name
-                )
-                self.steady.remove(tensor)
+        random = [t for t in self.steady if not self._same(t, again[t.name], self.together[t.name])]
+        self.steady = [tensor for tensor in self.steady if tensor not in random]
         for row in sorted({0, self.rows - 1}):
-            one = slice(row, row + 1)
-            alone = self.run(take_rows(self.inputs, self.signature.inputs, one))
-            if name := self._differing(alone, take_rows(self.together, self.signature.outputs, one)):
+            alone = self.run(take(self.signature.inputs, self.inputs, row, row + 1))
+            among = take(self.signature.outputs, self.together, row, row + 1)
+            if name := self._differing(self.steady, alone, among):
                 return f"output {name!r} for a row alone is not what it is in a batch"
+        return self._random_batching(random) if random else None
+
+    def _random_batching(self, outputs: list[TensorType]) -> str | None:
+        """With the same seed and shape, the first row draws the same numbers whatever the others hold."""
+
+        def first_row(inputs: Tensors, seed: int) -> Tensors:
+            with seeded(seed):
+                return take(outputs, self.run(inputs), 0, 1)
+
+        types = self.signature.inputs
+        copies = repeated(types, take(types, self.inputs, 0, 1), 1, self.rows)
+        for seed in range(_SEEDS):
+            first, again, changed = (first_row(given, seed) for given in (self.inputs, self.inputs, copies))
+            while name := self._differing(outputs, first, again):
+                log.info("%s: output %r is random, so it is trusted to keep rows apart", self.name, name)
+                outputs = [tensor for tensor in outputs if tensor.name != name]
+            # A generator of the model's own may repeat itself by chance, so a difference must come twice.
+            if name := self._differing(outputs, first, changed):
+                repeats = (first_row(self.inputs, seed) for _ in range(_SEEDS))
+                if not any(self._differing(outputs, first, repeat) for repeat in repeats):
+                    return f"output {name!r} for a row changes with the other rows"
+            if not outputs:
+                break
         return None
 
-    def _padding(self) -> str | None:
-        sizes = self.signature.check_inputs(self.inputs)
-        shorter = {dim: max(sizes[dim] * 3 // 4, 1) for dim in self.signature.padded_dims}
-        short = _cut(self.inputs, self.signature.inputs, shorter)
+    def _try_other_signs(self) -> None:
+        """A model that filters its rows may have kept every positive one. That raises a SignatureError."""
+        floats = [t.name for t in self.signature.inputs if t.datatype in FLOATS and t.shape]
         try:
-            unpadded = self.run(short)
-        except ServingError:
-            return None  # it takes no such size, so there is nothing to compare with
-        padded = dict(self.inputs)
-        for tensor in self.signature.inputs:
-            if short[tensor.name].shape != padded[tensor.name].shape:
-                padded[tensor.name] = np.full_like(padded[tensor.name], tensor.pad_value)
-                padded[tensor.name][tuple(map(slice, short[tensor.name].shape))] = short[tensor.name]
-        name = self._differing(unpadded, _cut(self.run(padded), self.signature.outputs, shorter))
-        return f"padding changes output {name!r}" if name else None
+            self.run(self.inputs | {name: -self.inputs[name] for name in floats})
+        except ServingError as error:
+            if isinstance(error, SignatureError):
+                raise
 
-    def _differing(self, ours: Tensors, theirs: Tensors) -> str | None:
-        return next((t.name for t in self.steady if not self._same(t, ours[t.name], theirs[t.name])), None)
+    def _padding(self) -> str | None:
+        types, dims = self.signature.inputs, self.signature.padded_dims
+        sizes = {dim: size for dim, size in self.signature.check_inputs(self.inputs).items() if dim in dims}
+        shorter = {dim: max(size * 3 // 4, 1) for dim, size in sizes.items()}
+        # The second suits a model that takes only multiples of some size.
+        for short, long in ((shorter, sizes), (sizes, {dim: 2 * size for dim, size in sizes.items()})):
+            if short == long:
+                continue
+            inputs = self.inputs | trim([tensor for tensor in types if tensor.shape], self.inputs, short)
+            try:
+                unpadded = self.run(inputs)
+            except ServingError:
+                continue
+            try:
+                name = self._changed(inputs, unpadded, short, long)
+            except ServingError:
+                if long is sizes:  # it has taken this size, so the padding is what it refuses
+                    raise
+                continue
+            name = name or self._changed_if_negative(inputs, short, long)
+            return f"padding changes output {name!r}" if name else None
+        log.warning(
+            "%s is trusted to ignore padding, unchecked: it took made-up inputs of one size", self.name
+        )
+        return None
+
+    def _changed(
+        self, inputs: Tensors, unpadded: Tensors, short: Mapping[str, int], long: Mapping[str, int]
+    ) -> str | None:
+        types = self.signature.inputs
+        padded = self.run(merge(types, [inputs, take(types, inputs, 0, 0)], long))
+        return self._differing(self.steady, unpadded, trim(self.signature.outputs, padded, short))
+
+    def _changed_if_negative(
+        self, inputs: Tensors, short: Mapping[str, int], long: Mapping[str, int]
+    ) -> str | None:
+        """Zeros change a maximum only over negative values. The data is negated, and never its mask."""
+        padded = [t for t in self.signature.inputs if short.keys() & set(t.shape) and "mask" not in t.name]
+        data = max(padded, key=lambda tensor: len(tensor.shape), default=None)
+        if data is None or data.datatype not in FLOATS:
+            return None
+        inputs = inputs | {data.name: -inputs[data.name]}
+        try:
+            with np.errstate(all="ignore"):
+                return self._changed(inputs, self.run(inputs), short, long)
+        except ServingError:
+            return None
+
+    def _differing(self, types: Sequence[TensorType], ours: Tensors, theirs: Tensors) -> str | None:
+        return next((t.name for t in types if not self._same(t, ours[t.name], theirs[t.name])), None)
 
     def _same(self, tensor: TensorType, ours: Array, theirs: Array) -> bool:
         if ours.shape != theirs.shape or tensor.datatype not in FLOATS:
             return bool(np.array_equal(ours, theirs))
         ours, theirs, whole = (a.astype(np.float64) for a in (ours, theirs, self.together[tensor.name]))
+        differ = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        ours, theirs = ours[differ], theirs[differ]
+        sizes = np.maximum(np.abs(ours), np.abs(theirs))
+        if not sizes.size or not np.isfinite(sizes).all():
+            return not sizes.size
+        # Each value is judged by its own size, so that a huge one excuses no other. The floor is for small
+        # values, whose rounding comes from larger terms: the tail of a softmax, or a sum that cancels.
         largest = np.abs(whole[np.isfinite(whole)]).max(initial=0)
-        return bool(np.allclose(ours, theirs, rtol=0, atol=self.tolerance * largest, equal_nan=True))
-
-
-def _cut(tensors: Tensors, types: tuple[TensorType, ...], sizes: Mapping[str, int]) -> Tensors:
-    return {t.name: tensors[t.name][(*(slice(sizes.get(str(d))) for d in t.shape), ...)] for t in types}
+        floor = min(largest, max(1, _SPREAD * np.quantile(sizes, 0.5, method="lower")))
+        return bool((np.abs(ours - theirs) <= self.tolerance * np.maximum(sizes, floor)).all())

@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.sources.remote import redacted
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,10 @@ def provide(requirements: list[str], *, install: bool) -> None:
     if not missing:
         return
     if not install:
-        raise LoadError(f"its requirements are not met; run: pip install {shlex.join(missing)}")
-    log.info("installing %s", ", ".join(missing))
+        raise LoadError(
+            f"its requirements are not met; run: pip install {shlex.join(map(redacted, missing))}"
+        )
+    log.info("installing %s", ", ".join(map(redacted, missing)))
     # The image is read-only, so what it lacks goes into a folder that comes first. Resolving apart from
     # installing is what reuses the rest: `--target` alone would fetch a second torch.
     report = json.loads(_pip("--dry-run", "--report", "-", *requirements))["install"]
@@ -52,7 +55,7 @@ def _pip(*arguments: str) -> str:
     command = [sys.executable, "-m", "pip", "install", *flags, *arguments]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise LoadError(f"pip could not install its requirements: {done.stderr.strip()[-1000:]}")
+        raise LoadError(f"pip could not install its requirements: {redacted(done.stderr.strip())[-1000:]}")
     return done.stdout
 
 
@@ -63,7 +66,19 @@ def _is_met(requirement: Requirement, extra: str = "") -> bool:
         found = metadata.distribution(requirement.name)
     except metadata.PackageNotFoundError:
         return False
+    if requirement.url and redacted(requirement.url.partition("#")[0]) not in _origins(found):
+        return False
     needs = [need for need in map(Requirement, found.requires or ()) if "extra" in str(need.marker)]
     return requirement.specifier.contains(found.version, prereleases=True) and all(
         _is_met(need, wanted) for wanted in requirement.extras for need in needs
     )
+
+
+def _origins(found: metadata.Distribution) -> list[str]:
+    """The ways to write the address that pip recorded for it, if it came from one."""
+    record = json.loads(found.read_text("direct_url.json") or "{}")
+    url = redacted(record.get("url", ""))
+    if not (vcs := record.get("vcs_info")):
+        return [url]
+    asked = vcs.get("requested_revision")
+    return [f"{vcs['vcs']}+{url}{end}" for end in (f"@{asked}" if asked else "", f"@{vcs['commit_id']}")]

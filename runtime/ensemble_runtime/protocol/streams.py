@@ -22,8 +22,7 @@ _LENGTHS = struct.Struct("<QQ")
 
 
 def failure(error: ServingError) -> rest.Body:
-    text = str(error).encode(errors="replace").decode()
-    return rest.Body(orjson.dumps({"error": text, "status": error.status}), None)
+    return rest.Body(orjson.dumps({"error": str(error), "status": error.status}), None)
 
 
 def framed(body: rest.Body, form: str) -> bytes:

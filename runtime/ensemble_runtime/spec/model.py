@@ -83,7 +83,7 @@ class Model(PodSettings):
     batching: Batching = Batching()
     """How requests share forward passes."""
     instances: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Passes at once in one pod; by default 1, or 256 for an `async` function."""
+    """Passes at once in a pod; by default 1, 2 for torch formats on CUDA, 256 for an `async` function."""
     device: Literal["cpu", "cuda"] | None = None
     """Where it computes; `cuda` by default if the pod has `gpus`."""
     precision: Literal["native", "fp32", "fp16", "bf16"] = "native"

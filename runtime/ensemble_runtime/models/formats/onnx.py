@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.declared import batch_dim, signature_of
+from ensemble_runtime.models.declared import batch_dim, signature_of, unguessed
 from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors
@@ -45,7 +45,15 @@ def load(setup: Setup) -> Loaded:
         )
     on_cpu = setup.device == "cpu"
     tolerance = Loaded.tolerance if on_cpu else 2e-2
-    return Loaded(signature, forward, inline=on_cpu, min_rows=fixed or 1, max_rows=fixed, tolerance=tolerance)
+    return Loaded(
+        signature,
+        forward,
+        inline=on_cpu,
+        min_rows=fixed or 1,
+        max_rows=fixed,
+        tolerance=tolerance,
+        unguessed=unguessed(setup.model, found),
+    )
 
 
 def _session(setup: Setup) -> Any:

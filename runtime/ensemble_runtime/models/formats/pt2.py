@@ -13,7 +13,7 @@ from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.declared import batch_dim, signature_of
+from ensemble_runtime.models.declared import batch_dim, signature_of, unguessed
 from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.formats.pt2_signature import Described
 from ensemble_runtime.models.formats.torchscript import EXPORT, refuse_pickle
@@ -69,6 +69,7 @@ def load(setup: Setup) -> Loaded:
         min_rows=least,
         max_rows=most,
         sizes=described.sizes(signature),
+        unguessed=unguessed(setup.model, described.signature),
     )
 
     def forward(inputs: Tensors) -> Any:

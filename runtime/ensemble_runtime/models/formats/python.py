@@ -1,5 +1,6 @@
 """A function, an `async` function, a class or a `torch.nn.Module`, from `code` or from a file."""
 
+import contextlib
 import inspect
 import itertools
 import linecache
@@ -13,12 +14,14 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup, files_in
+from ensemble_runtime.models.formats.neighbours import importing_from
 from ensemble_runtime.models.passes import describe
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import Tensors
 
 _ASYNC_INSTANCES = 256
+_WEIGHTS = (".pt", ".pth", ".safetensors")
 _numbers = itertools.count()
 
 
@@ -27,9 +30,11 @@ def load(setup: Setup) -> Loaded:
     signature = signature_of(model)
     file, _, name = (model.entrypoint or "predict").rpartition(":")
     source, filename = _source(setup, file)
+    from_file = bool(file) or not model.code
     try:
-        entry = _entry(_module(source, filename), name)
-        target = _build(entry, setup) if inspect.isclass(entry) else entry
+        with importing_from(Path(filename).parent) if from_file else contextlib.nullcontext():
+            entry = _entry(_module(source, filename), name)
+            target = _build(entry, setup) if inspect.isclass(entry) else entry
     except LoadError:
         raise
     except (Exception, SystemExit) as error:
@@ -47,7 +52,8 @@ def load(setup: Setup) -> Loaded:
         from ensemble_runtime.models.formats.module import load_module
 
         convention = _convention(target.forward, signature, model.call)
-        return load_module(setup, target, signature, convention, _weights(setup, entry, filename))
+        weights = _weights(setup, entry, target, from_file)
+        return load_module(setup, target, signature, convention, weights)
     if model.compile or model.precision != "native":
         raise LoadError(f"`precision` and `compile` are for a torch.nn.Module, but {name!r} is not one")
     forward = caller(target, _convention(target, signature, model.call), signature.inputs)
@@ -73,26 +79,7 @@ def _source(setup: Setup, file: str) -> tuple[str | bytes, str]:
         if file not in found and (file or len(found) != 1):
             raise LoadError(f"set `entrypoint` to file.py:name, where the file is one of {listed(found)}")
         path = found[file] if file else next(iter(found.values()))
-    _allow_neighbours(path.parent)
     return path.read_bytes(), str(path)
-
-
-_folders: list[str] = []
-
-
-def _allow_neighbours(folder: Path) -> None:
-    """Let a file import those beside it, even if an earlier model had a `utils.py` of its own."""
-    for earlier in _folders:
-        if earlier != str(folder):
-            for neighbour in folder.iterdir():
-                origin = getattr(sys.modules.get(neighbour.stem), "__file__", None)
-                if origin and Path(origin).is_relative_to(Path(earlier) / neighbour.name):
-                    for name in [n for n in sys.modules if n.partition(".")[0] == neighbour.stem]:
-                        del sys.modules[name]
-    # After the installed packages, which a stray `numpy.py` must not hide; before other models' folders.
-    sys.path[:] = [entry for entry in sys.path if entry not in _folders]
-    _folders.insert(0, str(folder))
-    sys.path += _folders
 
 
 def _module(source: str | bytes, filename: str) -> types.ModuleType:
@@ -122,10 +109,23 @@ def _build(entry: type, setup: Setup) -> Any:
     return entry(**{**given, **setup.model.options})
 
 
-def _weights(setup: Setup, entry: Any, filename: str) -> Path | None:
-    """The download, where a module's own code will not have read it."""
-    is_code = setup.path is not None and Path(filename).is_relative_to(setup.path)
-    return None if is_code or _takes(entry, "path") else setup.path
+def _weights(setup: Setup, entry: Any, module: Any, from_file: bool) -> Path | None:
+    """The file of weights, where a module's own code will not have read it."""
+    path = setup.path
+    if path is None or _takes(entry, "path"):
+        return None
+    if not from_file:
+        return setup.file(*_WEIGHTS)
+    if not inspect.isclass(entry) or not module.state_dict():
+        return None
+    nearby = files_in(path, "") if path.is_dir() else sorted(path.parent.iterdir())
+    found = [file for file in nearby if file.suffix in _WEIGHTS]
+    if len(found) > 1 or (found and not path.is_dir()):
+        raise LoadError(
+            f"nothing says whether {listed(file.name for file in found)} holds its weights; point `uri` at a "
+            "folder with the code and one file of weights, or give the class a `path` parameter and load them"
+        )
+    return found[0] if found else None
 
 
 def _convention(function: Any, signature: Signature, written: Convention | None) -> Convention:

@@ -12,6 +12,7 @@ import hashlib
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ensemble_runtime.errors import LoadError
@@ -40,8 +41,12 @@ def download(source: Source, pinned: str | None) -> Artifact:
 def _refresh(source: Source, folder: Path, pinned: str | None) -> Artifact:
     with source.look() as listing:
         note = folder / f"{_key(listing.version or '')}.version"
-        if listing.version and not pinned and note.exists() and (kept := _kept(folder, note.read_text())):
-            return kept
+        if listing.version and note.exists():
+            kept = _kept(folder, note.read_text())
+            if kept and not pinned:
+                return kept
+            if not kept and listing.afresh:  # our copy is links, so the damage is in the source's cache
+                listing = replace(listing, files=listing.afresh)
         artifact = _store(listing, folder, pinned)
     note.write_text(artifact.digest)
     return artifact

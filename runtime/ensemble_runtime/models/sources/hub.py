@@ -54,14 +54,19 @@ class Reader:
                 info = hub.model_info(self._repository, revision=self._revision, timeout=30)
                 commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
         needed, entry = choose(sorted(filter(belongs, names)), self.selection)
-        yield Listing(
-            f"{commit} {needed}", {name: partial(self._link, commit, name) for name in needed}, entry
+        files, afresh = (
+            {name: partial(self._link, commit, name, force) for name in needed} for force in (False, True)
         )
+        yield Listing(f"{commit} {needed}", files, entry, afresh)
 
-    def _link(self, commit: str, name: str, to: Path) -> None:
+    def _link(self, commit: str, name: str, force: bool, to: Path) -> None:
+        if force and hub.is_offline_mode():
+            raise LoadError("the hub's cache has a damaged copy; unset HF_HUB_OFFLINE to fetch it again")
         with _translated():
             # Asked for by the revision's name, which the hub's cache then remembers for use offline.
-            path = Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
+            path = Path(
+                hub.hf_hub_download(self._repository, name, revision=self._revision, force_download=force)
+            )
         if commit not in path.parts:
             raise TransientError("the repository changed during the download")
         to.symlink_to(path.resolve())

@@ -31,6 +31,7 @@ class Listing:
     version: str | None  # changes whenever the content does; None where the server cannot tell
     files: Mapping[str, Callable[[Path], None]]  # by relative path, a function that saves the file
     entry: str = ""  # the file that is the artifact; empty for the whole folder
+    afresh: Mapping[str, Callable[[Path], None]] | None = None  # `files`, past a cache of the source's own
 
 
 class Source(Protocol):

@@ -46,4 +46,5 @@ def load(setup: Setup) -> Loaded:
         tolerance=tolerance_of(setup, repository.model.parameters()),
         example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
         prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
+        on_unbatched=reader.stop_padding if isinstance(reader, Text) else None,
     )

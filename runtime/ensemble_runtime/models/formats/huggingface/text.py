@@ -15,6 +15,7 @@ CHARACTERS_PER_TOKEN = 100  # more text than this for each token that fits is no
 
 # What one more call of the model costs, in tokens: reading the weights, or launching the kernels.
 _CALL_TOKENS = {"cpu": 32, "cuda": 2048, "cuda graph": 256}
+_POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
 
 
 def groups(lengths: Sequence[int], call_tokens: int) -> list[list[int]]:
@@ -55,6 +56,12 @@ class Text:
         self._alone = repository.task == "classify" and unpadded  # it could not tell padding from text
         self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
         self._call_tokens = _CALL_TOKENS["cuda graph" if self._buckets else setup.device]
+        # Padding on the left would move each token to another place in a table of positions.
+        absolute = any(name.endswith(_POSITION_TABLES) for name, _ in repository.model.named_modules())
+        self._left = repository.task == "classify" and self._tokenizer.padding_side == "left" and not absolute
+
+    def stop_padding(self) -> None:
+        self._alone, self._buckets = True, False
 
     def examples(self, rows: int) -> list[bytes]:
         return [b"A good film" + b" indeed" * min(row, self._most // 8) for row in range(rows)]
@@ -107,5 +114,7 @@ class Text:
         padded = {t.name: np.full((len(rows), length), t.pad_value, np.int64) for t in self.tensors}
         for name, array in padded.items():
             for index, row in enumerate(rows):
-                array[index, : len(tokens[name][row])] = tokens[name][row]
+                values = tokens[name][row]
+                start = length - len(values) if self._left else 0
+                array[index, start : start + len(values)] = values
         return padded

@@ -1,0 +1,79 @@
+"""Lets a model's file import those beside it, where a process has one namespace for all its models."""
+
+import ast
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.format import files_in
+
+_folders: list[str] = []
+
+
+@contextlib.contextmanager
+def importing_from(folder: Path) -> Iterator[None]:
+    """Within it, `import utils` finds this folder's, even if an earlier model had one of its own."""
+    others = [other for other in _folders if other != str(folder)]
+    for other in map(Path, others):
+        shared = _shared_names(folder, other)
+        if late := sorted(_imported_late(shared, folder, other)):
+            raise LoadError(
+                f"both {folder} and {other} have {listed(late)}, and an import inside a function could get "
+                "the other model's; move the import to the top of its file, rename one of them, or give "
+                "each model its own process (`ensemblectl run --split`, and no `colocateWith`)"
+            )
+        for name in shared:
+            _forget(name, other)
+    # After the installed packages, which a stray `numpy.py` must not hide.
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), str(folder)]
+    _folders[:] = [str(folder), *others]
+    try:
+        yield
+    finally:
+        sys.path += others
+
+
+def _shared_names(*folders: Path) -> set[str]:
+    def has(folder: Path, name: str) -> bool:
+        return (folder / f"{name}.py").is_file() or any((folder / name).rglob("*.py"))
+
+    names = {entry.stem for entry in folders[0].iterdir() if entry.stem.isidentifier()}
+    return {name for name in names if all(has(folder, name) for folder in reversed(folders))}
+
+
+def _forget(name: str, folder: Path) -> None:
+    module = sys.modules.get(name)
+    # A package with no __init__.py has a path, but no file.
+    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
+    if any(place and Path(place) in (folder / name, folder / f"{name}.py") for place in places):
+        for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
+            del sys.modules[loaded]
+
+
+def _imported_late(names: set[str], *folders: Path) -> set[str]:
+    """Those of the names that a function imports, which it may do after another model has been loaded."""
+    found: set[str] = set()
+    for folder in folders if names else ():
+        for file in files_in(folder, ".py"):
+            package = file.relative_to(folder).parts[0]
+            with contextlib.suppress(SyntaxError, ValueError, OSError):  # then nothing can import it
+                for function in ast.walk(ast.parse(file.read_bytes())):
+                    if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                        found.update(name for node in ast.walk(function) for name in _imports(node, package))
+    return names & {name.partition(".")[0] for name in found}
+
+
+def _imports(node: ast.AST, package: str) -> list[str]:
+    match node:
+        case ast.Import(names=aliases):
+            return [alias.name for alias in aliases]
+        case ast.ImportFrom(module=module, level=level):
+            return [package if level else module or ""]
+        case ast.Call(
+            func=ast.Attribute(attr="import_module") | ast.Name(id="import_module" | "__import__"),
+            args=[ast.Constant(value=str(name)), *_],
+        ):
+            return [name]
+    return []
