@@ -8,6 +8,8 @@ JSON and binary are loaded by wrk, gRPC by grpc.aio with a ready-made message, a
 
 import argparse
 import asyncio
+import contextlib
+import io
 import itertools
 import json
 import subprocess
@@ -132,7 +134,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=1, help="the length of each turn")
     arguments, rows = parser.parse_args(), []
     for graph, names in itertools.groupby(arguments.cases or CASES, lambda name: CASES[name].graph):
-        with serve(service(spec_of(graph)), split=True) as served:
+        with contextlib.redirect_stdout(io.StringIO()), serve(service(spec_of(graph)), split=True) as served:
             rows += [(name, measure(served, CASES[name], arguments.seconds)) for name in names]
     print("| case | JSON | binary | gRPC | client |\n|---|---|---|---|---|")
     for name, rates in rows:

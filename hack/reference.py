@@ -16,8 +16,8 @@ INTRODUCTION = f"""\
 `apiVersion: {API_VERSION}`, `kind: {KIND}` (namespaced, short name `ens`). `kubectl explain ens.spec` shows \
 the same text.
 
-A duration is a number and a unit, as in Go: `100us`, `1.5s`, `1m30s`, up to `24h`. Files are read as kubectl \
-reads them, so a bare `y`, `n`, `yes`, `no`, `on` or `off` is a boolean: quote it where it is a name.
+A duration is a number and a unit, as in Go: `100us`, `1.5s`, `1m30s`, up to `24h`. Files are read as \
+kubectl reads them, so a bare `y`, `n`, `yes`, `no`, `on` or `off` is a boolean: quote it where it is a name.
 """
 SECTIONS = {
     "Spec": "spec", "Model": "models[]", "Tensor": "inputs[] and outputs[]", "Batching": "batching",

@@ -11,7 +11,6 @@ from benchmarks.harness.server import Sample, Server, request
 from benchmarks.harness.table import Row
 from benchmarks.sides import STATE, Config, venv
 
-
 _BATCHES = ("ensemble_batch_rows_sum", "ensemble_batch_rows_count", "ensemble_padding", "ensemble_batched")
 
 

@@ -21,6 +21,10 @@ class Activity:
         self._ended += 1
 
     @property
+    def in_flight(self) -> int:
+        return self._begun - self._ended
+
+    @property
     def crowded(self) -> bool:
         """Whether what a slow caller holds may soon be missed by another."""
         return self.bytes > limits.BYTES_IN_FLIGHT // 2

@@ -4,7 +4,7 @@ import pytest
 
 from ensemble_runtime.batching.pace import Pace
 from ensemble_runtime.errors import DeadlineError, OverloadedError
-from tests.batching.stubs import Stub, ask, batcher, results
+from tests.batching.stubs import ROWS, Stub, ask, batcher, results
 
 pytestmark = pytest.mark.looptime
 
@@ -105,3 +105,35 @@ def test_the_fixed_cost_of_a_pass_is_learnt_in_positions(fixed, expected):
         positions = 100 + index * 37 % 900
         pace.cost(positions, fixed + positions * 1e-4)
     assert pace.overhead == pytest.approx(expected)
+
+
+async def test_calls_that_a_transport_hands_over_one_by_one_still_share_a_pass():
+    front, answers = batcher(model := Stub(max_rows=32, seconds=0.0001)), []
+    for index in range(12):
+        answers.append(ask(front, [index], followed=True))
+        await asyncio.sleep(0.0015)
+    await results(*answers)
+    assert [len(batch) for batch in model.batches] == [7, 5]
+
+
+@pytest.mark.parametrize(("own_seconds", "handed"), [(0.0001, 20), (0.1, 1)])
+async def test_short_calls_to_a_model_without_batch_are_handed_over_many_at_a_time(own_seconds, handed):
+    class Timed(Stub):
+        def infer(self, inputs, call):
+            call.seconds = own_seconds
+            return super().infer(inputs, call)
+
+    front = batcher(model := Timed(signature=ROWS.unbatched()))
+    await results(*(ask(front, [1]) for _ in range(40)))
+    answers = [ask(front, [1]) for _ in range(20)]
+    await asyncio.sleep(0.5)
+    assert len(model.seen) == 40 + handed
+    await results(*answers)
+
+
+async def test_a_batch_from_further_out_skips_an_empty_queue_until_one_waits_for_each_instance():
+    front = batcher(model := Stub())
+    answers = [ask(front, [index], retry=False) for index in range(4)]
+    assert model.batches == [[0], [1]]
+    assert await results(*answers) == [[0], [2], [4], [6]]
+    assert model.batches == [[0], [1], [2, 3]]

@@ -32,6 +32,7 @@ from ensemble_runtime.tensors import Tensors
 _KNOWN_LAYOUTS = 4096
 # Under overload the queue grows until it refuses. At the whole deadline, half of its calls would be late.
 _TRUSTED = 0.8
+_FOLLOWING_SECONDS = 0.002
 
 
 @dataclass(slots=True, eq=False)
@@ -106,6 +107,7 @@ class Batcher:
             tracing.end_with(entry.span, answer)
         self._entries[answer] = entry
         self._queue.add(entry)
+        self._queue.expected_by = now + _FOLLOWING_SECONDS if call.followed else now
         answer.add_done_callback(self._abandon)
         self._wake()
         return answer
@@ -155,6 +157,8 @@ class Batcher:
         """How many passes to keep in flight. None is sent ahead that would end after its deadline."""
         passes = self.passes
         self._at_once = max(passes // 2, 1) if self._ahead else passes
+        if not self.signature.batched:  # its calls gain nothing by waiting here
+            passes *= self._pace.at_a_stretch
         return max(self._pace.in_time(passes, _TRUSTED * self._budget), self._at_once)
 
     def _wake(self) -> None:
@@ -242,6 +246,9 @@ class Batcher:
             self._pace.passed(seconds, count, batch.backlog, batch.depth)
             if batch.padded:
                 self._account(batch, count)
+            elif batch.call.seconds:
+                self._pace.took(batch.call.seconds)
+                batch.parts[0][0].call.seconds = batch.call.seconds
             self._deliver(batch, outputs)
         except Exception as error:
             self._retry(batch, as_serving_error(error))

@@ -4,6 +4,7 @@ import math
 
 _WEIGHT = 0.1  # of the newest pass
 _COST_WEIGHT = 0.01  # a slope needs a longer memory than a mean
+_STRETCH_SECONDS, _LONGEST_STRETCH = 0.004, 32
 _LEAST_OVERHEAD, _MOST_OVERHEAD = 32.0, 8192.0
 
 
@@ -12,6 +13,7 @@ class Pace:
         self.seconds = 0.0  # of a pass, from launch to answer
         self.interval = 0.0  # between the ends of passes, when every instance is busy
         self._fill = float(max_rows)  # rows in a pass while others wait; a lone call says nothing of it
+        self.at_a_stretch = 1  # short passes that an instance may be handed together
         self._samples = 0
         self._positions = self._cost = self._variance = self._covariance = 0.0
 
@@ -21,6 +23,12 @@ class Pace:
         self.seconds += (seconds - self.seconds) * (_WEIGHT if self.seconds else 1)
         if backlog:
             self._fill += (rows - self._fill) * _WEIGHT
+
+    def took(self, seconds: float) -> None:
+        """What the model itself took. One long pass is enough to end a stretch, which then grows slowly."""
+        self.at_a_stretch = max(
+            min(int(_STRETCH_SECONDS / seconds), self.at_a_stretch + 1, _LONGEST_STRETCH), 1
+        )
 
     def wait(self, rows: int, running: int) -> float:
         """Seconds until `rows` waiting rows have been answered."""

@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 _LOOK_AHEAD = 8
 # Padding that is accepted even where a pass costs nothing, as a share of the real positions.
 _FREE_PADDING = 0.03
+_LONGEST_EXPECTING = 0.01  # seconds
 
 
 class Policy(NamedTuple):
@@ -42,6 +43,7 @@ class Queue(Generic[W]):
         self._by_rank: dict[float, OrderedDict[W, None]] = {}
         self._by_key: dict[Hashable, OrderedDict[W, None]] = {}
         self.rows = 0
+        self.expected_by = -math.inf  # until then, another call is likely to come
 
     def add(self, call: W) -> None:
         if call.rank not in self._by_rank:
@@ -71,15 +73,17 @@ class Queue(Generic[W]):
 
     def due(self) -> float:
         """When the next batch should go at the latest. The queue must not be empty."""
-        return min(next(iter(line)).arrived for line in self._by_rank.values()) + self._policy.delay
+        oldest = min(next(iter(line)).arrived for line in self._by_rank.values())
+        return max(oldest + self._policy.delay, min(self.expected_by, oldest + _LONGEST_EXPECTING))
 
     def take(self, now: float, overhead: float) -> list[tuple[W, int, int]]:
         """The next batch as (call, first row, end row), or nothing if it is worth waiting.
 
-        `overhead` is the fixed cost of a pass in positions: padding is cheaper than a pass up to there.
+        `overhead` is the fixed cost of a pass in positions: rows that are left out save their padding, and
+        share the cost of another pass with others.
         """
         head, room = next(iter(self._by_rank[min(self._by_rank)])), self._max_rows
-        if self._policy.delay and now < self.due():
+        if (self._policy.delay or now < self.expected_by) and now < self.due():
             early = self._early_batch()
             if early is None:
                 return []
@@ -131,7 +135,7 @@ def _similar(head: W, line: Iterable[W], room: int, overhead: float) -> list[W]:
                 waste = (rows + more) * max(longest, length) - real - more * length
                 if waste < best:
                     best, side = waste, candidates
-        if best > overhead + _FREE_PADDING * real:
+        if best > overhead / 2 + _FREE_PADDING * real:
             break
         length, call = side.pop()
         more = min(call.rows - call.taken, room - rows)

@@ -4,6 +4,7 @@ The cost of running a graph in Python is then paid once a batch, and not once a 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
@@ -12,7 +13,7 @@ from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import TensorType
-from ensemble_runtime.spec.service import ROUTER
+from ensemble_runtime.spec.service import REQUEST, ROUTER
 
 _GROWTH = 8  # how many times more replicas there may be later
 
@@ -26,6 +27,10 @@ def with_door(graph: Graph) -> Servable:
     # The door's own batches must never fill a model's queue, or a lone request would be refused.
     if limit < _GROWTH * graph.passes * graph.max_rows:
         return graph
+    if any(model.signature.padded_dims for model in models):
+        if not _pad_alike(plan):
+            return graph  # then each makes better batches when it sees the whole queue
+        graph = Graph(plan._replace(signature=replace(plan.signature, inputs=models[0].signature.inputs)))
     return Batcher(ROUTER, graph, Policy(max_queued_rows=limit), ahead=True)
 
 
@@ -59,5 +64,20 @@ def _gains(node: Node) -> bool:
         return node.quorum == len(node.members) and not node.when and not node.timeout
     if not isinstance(node, ModelNode) or node.when or node.timeout or not isinstance(node.model, Batcher):
         return False
-    # A model that pads or waits makes better batches when it sees the whole queue.
-    return not node.model.signature.padded_dims and not node.model.policy.delay
+    return not node.model.policy.delay  # one that waits for company must see the whole queue
+
+
+def _pad_alike(plan: Plan) -> bool:
+    """Whether every model would pad the request just as the door does, and no step can tell the padding."""
+    models = [node for node in plan.nodes if isinstance(node, ModelNode)]
+    first = models[0].model.signature
+    wires = {tensor.name: (REQUEST, tensor.name) for tensor in plan.signature.inputs}
+    shapes = [tensor.shape for tensor in first.outputs]
+    across = any(isinstance(node, CombineNode) and node.method in ("vote", "concat") for node in plan.nodes)
+    return not (across and any(shape[-1] in first.padded_dims for shape in shapes)) and all(
+        node.inputs == wires
+        and node.inputs.keys() >= node.defaults.keys()
+        and node.model.signature.inputs == first.inputs
+        and [tensor.shape for tensor in node.model.signature.outputs] == shapes
+        for node in models
+    )

@@ -34,6 +34,7 @@ class Run:
         self.answer: Answer = asyncio.get_running_loop().create_future()
         self.answer.add_done_callback(self._abandon)
         self._settle(REQUEST, route.defaults | inputs if route.defaults else inputs)
+        call.followed = False  # the first steps have waited for company, and later ones need not again
 
     def _settle(self, name: str, result: Result) -> None:
         route, results = self._route, self._results
@@ -109,7 +110,7 @@ class Run:
         for timed in route.clocks.get(node.name, ()):
             if timed.timeout and timed.name not in self._timers and timed.name not in self._results:
                 self._timers[timed.name] = loop.call_later(timed.timeout, self._time_out, timed)
-        call = Call(outer.deadline, outer.priority, None, outer.retry, outer.suspect)
+        call = Call(outer.deadline, outer.priority, None, outer.retry, outer.suspect, followed=outer.followed)
         if node.timeout:
             call.deadline = min(call.deadline, loop.time() + node.timeout)
         if outer.span is not None:
@@ -129,18 +130,19 @@ class Run:
             tracing.end_with(call.span, answer)
         self._running[node.name] = answer
         if answer.done():  # a short pass, run on the spot
-            self._finish(node.name, matched, started, answer)
+            self._finish(node.name, matched, call, started, answer)
             return
         if node.timeout:
             self._timers[node.name] = loop.call_later(node.timeout, self._time_out, node)
-        answer.add_done_callback(partial(self._finish, node.name, matched, started))
+        answer.add_done_callback(partial(self._finish, node.name, matched, call, started))
 
-    def _finish(self, name: str, matched: Array | None, started: float, answer: Answer) -> None:
+    def _finish(self, name: str, matched: Array | None, call: Call, started: float, answer: Answer) -> None:
         error = UnavailableError("its call was cancelled") if answer.cancelled() else answer.exception()
         self._route.seconds[name].observe(time.perf_counter() - started)  # also if it was cut short
         if name not in self._running:
             return
         self._stop(name)
+        self._call.seconds += call.seconds
         if error is not None:
             self._fail(name, as_serving_error(error))
         else:

@@ -22,6 +22,7 @@ from ensemble_runtime.tensors import (
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"  # the only version of every model; `parameters.revision` tells revisions apart
+_SHORT_BYTES = 4096
 
 T = TypeVar("T")
 
@@ -169,7 +170,7 @@ def _encode(
             tensor["data"] = encode_data(name, array)
         listed.append(tensor)
     text = orjson.dumps(head, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # quicker than looking at every tensor, and never wrong the other way
+    if len(text) > _SHORT_BYTES or b"null" in text:  # a short text is quicker to search than its tensors
         for tensor in listed:
             if "data" in tensor:
                 check_finite(tensor["name"], tensors[tensor["name"]])

@@ -28,7 +28,7 @@ def message(name: str) -> Any:
 def _pool() -> Any:
     pool = descriptor_pool.DescriptorPool()
     for name in ("model_config.proto", "inference.proto"):
-        pool.AddSerializedFile(_read(name).SerializeToString())  # type: ignore[no-untyped-call]
+        pool.AddSerializedFile(_read(name).SerializeToString())
     return pool
 
 

@@ -90,7 +90,10 @@ class Endpoint:
         started, span = time.perf_counter(), tracing.accept(self.name, headers)
         latest = self._loop.time() + self._timeout
         call = Call(
-            latest if timeout is None else min(latest, self._loop.time() + timeout), emit=emit, span=span
+            latest if timeout is None else min(latest, self._loop.time() + timeout),
+            emit=emit,
+            span=span,
+            followed=request.followed,
         )
         try:
             if request.parameters or request.outputs is not None:

@@ -151,6 +151,8 @@ class _Admission:
         if not envelope.raw:  # a typed integer is one byte on the wire and up to eight in a tensor
             activity.hold(grown := sum(array.nbytes for array in request.inputs.values()))
             self._charged += grown
+        # grpcio hands over a backlog one call at a time, and each would then travel alone.
+        request.followed = activity.in_flight > 1
         return endpoint, request
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from http import HTTPStatus
 from types import SimpleNamespace
-from typing import Protocol
+from typing import Any, Protocol
 
 import httptools
 from aiohttp.helpers import rfc822_formatted_time
@@ -41,7 +41,7 @@ class Lane:
     def __init__(self, pod: Pod, check: Callable[[Mapping[str, str]], None], connection: Connection) -> None:
         self._pod, self._check, self._connection = pod, check, connection
         self._names = {f"/v2/models/{name}/infer".encode(): name for name in pod.names}
-        self.pending: asyncio.Future[object] | None = None  # the answer, or the task that encodes it
+        self.pending: asyncio.Future[Any] | None = None  # the answer, or the task that encodes it
         self.raw: list[bytes] = []  # what has come of the next request
         self._last: dict[bytes, bytes] = {}
         self._plain: dict[str, str] | None = None  # the last headers, if the lane can take them
@@ -115,7 +115,7 @@ class Lane:
             self._send(0, *http_infer.failure(error))
             return
         pod.activity.hold(charged)
-        self.pending = exchange.answer  # type: ignore[assignment]
+        self.pending = exchange.answer
         accepted = headers.get("accept-encoding", "")
         exchange.answer.add_done_callback(partial(self._reply, endpoint, exchange, accepted, charged))
 

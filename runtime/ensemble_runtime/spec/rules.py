@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from packaging.requirements import InvalidRequirement, Requirement
-
 from ensemble_runtime.scalars import as_padding, fits
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
@@ -69,6 +67,8 @@ def _source(at: Location, model: Model) -> Iterator[Problem]:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             yield Problem((*at, "code"), f"not valid Python: {error}")
     for index, requirement in enumerate(model.requirements):
+        from packaging.requirements import InvalidRequirement, Requirement  # a megabyte of every router
+
         try:
             Requirement(requirement)
         except InvalidRequirement:

@@ -1,0 +1,42 @@
+"""The door pads for the whole graph only where no model or step could tell."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from tests.graph.graphs import build, model, only, tensor
+
+ROWS = [[[-3.0]], [[-1.0, -2.0, -5.0]], [[-4.0, -1.0]]]
+
+
+def padded(function=lambda x: x, value=0, gives="y FP32 batch length"):
+    return model(function, tensor("x FP32 batch length", pad_value=value), gives)
+
+
+def top(value):
+    return padded(lambda x: x.max(1, keepdims=True), value, "y FP32 batch 1")
+
+
+def total():
+    return padded(lambda x: x.sum(1, keepdims=True), 0, "y FP32 batch 1")
+
+
+@pytest.mark.parametrize(
+    ("method", "a", "b", "at_the_door"),
+    [
+        ("mean", padded, lambda: padded(lambda x: x * 3), True),
+        ("concat", total, total, True),
+        pytest.param("mean", total, lambda: top(-9), False, id="different pad values"),
+        pytest.param("vote", padded, padded, False, id="padding could win the vote"),
+        pytest.param("concat", padded, padded, False, id="padding would stand between the members"),
+        pytest.param("mean", padded, lambda: model(takes="x FP32 batch n", gives="y FP32 batch n"), False),
+    ],
+)
+async def test_rows_of_different_lengths_get_their_solo_answers(method, a, b, at_the_door):
+    endpoint = build({"combine": {"method": method}}, a=(first := a()), b=b())
+    together = await asyncio.gather(*(only(endpoint, row) for row in ROWS))
+    assert [inputs["x"].shape for inputs in first.seen] == [(3, 3)]
+    assert (endpoint._servable is not endpoint.graph) == at_the_door
+    for row, answer in zip(ROWS, together, strict=True):
+        np.testing.assert_array_equal(answer, await only(endpoint, row), strict=True)
