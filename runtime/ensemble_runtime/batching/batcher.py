@@ -84,7 +84,8 @@ class Batcher:
 
     @property
     def passes(self) -> int:
-        return self._inner.passes
+        """Two for each instance, so that it starts the second with no turn of this loop in between."""
+        return self._inner.passes * (1 if self._ahead else 2)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         layout = self._layout(inputs)
@@ -113,13 +114,9 @@ class Batcher:
         return answer
 
     def _can_go_straight(self, layout: rows.Layout, call: Call) -> bool:
-        """A batch that was gathered further out has no use for an empty queue.
-
-        A second may wait for each instance, which then starts it without a turn of this loop in between.
-        """
+        """A batch that was gathered further out has no use for an empty queue."""
         plain = 0 < layout.rows <= self.max_rows and not (self.policy.delay or call.span)
-        room = self.passes * (1 if self._ahead else 2) - len(self._running)
-        return plain and room > 0 and not (self._queue.rows or self._again)
+        return plain and not (self._queue.rows or self._again) and len(self._running) < self.passes
 
     def _go_straight(self, inputs: Tensors, call: Call) -> Answer:
         self._waits.observe(0)
@@ -155,7 +152,7 @@ class Batcher:
 
     def _depth(self) -> int:
         """How many passes to keep in flight. None is sent ahead that would end after its deadline."""
-        passes = self.passes
+        passes = self._inner.passes
         self._at_once = max(passes // 2, 1) if self._ahead else passes
         if not self.signature.batched:  # its calls gain nothing by waiting here
             passes *= self._pace.at_a_stretch

@@ -24,8 +24,8 @@ class Graph:
 
     @property
     def passes(self) -> int:
-        """Enough for every stage to have its next batch at hand. A link's passes allow for that already."""
-        return max(self._depth * max([model.passes for model in self._models], default=0), self._depth + 1)
+        """Enough to keep every stage busy."""
+        return max(self._depth * max([model.passes for model in self._models], default=0), 1)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent
