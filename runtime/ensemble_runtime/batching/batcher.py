@@ -33,6 +33,7 @@ _KNOWN_LAYOUTS = 4096
 # Under overload the queue grows until it refuses. At the whole deadline, half of its calls would be late.
 _TRUSTED = 0.8
 _FOLLOWING_SECONDS = 0.002
+_LONG_SECONDS = 0.01
 
 
 @dataclass(slots=True, eq=False)
@@ -158,6 +159,11 @@ class Batcher:
             passes *= self._pace.at_a_stretch
         return max(self._pace.in_time(passes, _TRUSTED * self._budget), self._at_once)
 
+    def _better_filled(self) -> bool:
+        """A batch that would only wait behind a long pass loses nothing by waiting here, where it grows."""
+        behind = self._ahead and len(self._running) >= self._at_once and self._pace.interval > _LONG_SECONDS
+        return behind and self._queue.rows < self.max_rows
+
     def _wake(self) -> None:
         # Soon rather than now, so that the calls that arrive in one turn of the loop go together.
         if not self._scheduled:
@@ -179,7 +185,7 @@ class Batcher:
         for _ in range(passes - len(self._running)):
             if self._again:
                 self._launch(self._again.popleft(), now)
-            elif not self._queue.rows:
+            elif not self._queue.rows or self._better_filled():
                 return
             elif parts := self._queue.take(now, self._pace.overhead):
                 self._waits.observe(now - parts[0][0].arrived)
