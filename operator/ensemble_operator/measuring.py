@@ -53,6 +53,8 @@ def loads_of(pod: Pod, replicas: Sequence[Series], routers: Sequence[Series]) ->
     if not replicas:
         return []
     loads = [Load(_busy(replicas, (_CPU, ""), _usable_cpu(pod)))] if pod.name == ROUTER else []
+    # Where requests travel the graph in batches, they wait for its slowest model at the router's door.
+    at_the_door = _mean(replicas if pod.name == ROUTER else routers, _QUEUE, ROUTER)
     for model in pod.models:
         # Most waiting is done at the routers, which hand a replica only what it can start soon.
         waits = [
@@ -63,7 +65,7 @@ def loads_of(pod: Pod, replicas: Sequence[Series], routers: Sequence[Series]) ->
             Load(
                 busy=_busy(replicas, (_BUSY, model.name), 1),
                 fullness=_mean(replicas, _ROWS, model.name) / model.batching.max_batch_size,
-                wait_seconds=sum(max(wait - delay, 0) for wait in waits),
+                wait_seconds=at_the_door + sum(max(wait - delay, 0) for wait in waits),
                 pass_seconds=_mean(replicas, _PASS, model.name),
             )
         )

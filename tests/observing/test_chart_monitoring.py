@@ -176,7 +176,10 @@ def test_every_panel_has_data_and_the_ratios_are_right(api, dashboard):
         panel["title"]: [eventually(lambda t=target: shown(t)) for target in panel["targets"]]
         for panel in dashboard["panels"]
     }
-    assert panels["Replicas"] == [{"same": 1, "contrary": 1, "gone": 0, "slow": 1, "padded": 1}]
+    assert panels["Replicas"] == [
+        {"routers that have met every model": 1},
+        {"same": 1, "contrary": 1, "gone": 0, "slow": 1, "padded": 1},
+    ]
     assert panels["Rows a batch"][0]["padded"] == pytest.approx(2, rel=0.2)
     assert panels["Padding"] == [{"padded": pytest.approx(0.1, abs=0.03)}]
     assert panels["Disagreement with the ensemble"] == [

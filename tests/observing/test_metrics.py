@@ -107,7 +107,7 @@ def test_a_queue_shows_its_depth_and_its_wait(served):
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(served.infer, {"x": np.full((9, 2), 7, np.float32)}, model="gated")
         try:
-            running = 2 if served.split else 1  # one row on each replica
+            running = 4 if served.split else 1  # each replica runs one row, and has the next at hand
             eventually(lambda: reader(served)("queued_rows", model="gated") == 9 - running)
             assert reader(served)("in_flight_bytes") > 0
             time.sleep(0.05)
@@ -124,8 +124,7 @@ def test_padding_is_counted_once(served):
         rows = [{"x": np.ones((1, length), np.float32)} for length in (4, 5)]
         list(threads.map(lambda inputs: served.infer(inputs, model="padded"), rows))
     assert grown("padding_positions_total", model="padded") == 1
-    queues = 2 if served.split else 1
-    assert grown("batched_positions_total", model="padded") == 10 * queues
+    assert grown("batched_positions_total", model="padded") == 10
 
 
 def test_a_member_shows_how_often_it_disagrees_and_when_it_is_absent(served):
