@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
+from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.pace import Pace
+from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import DeadlineError, OverloadedError
 from tests.batching.stubs import ROWS, Stub, ask, batcher, results
 
@@ -137,3 +139,14 @@ async def test_a_batch_from_further_out_skips_an_empty_queue_until_one_waits_for
     assert model.batches == [[0], [1]]
     assert await results(*answers) == [[0], [2], [4], [6]]
     assert model.batches == [[0], [1], [2, 3]]
+
+
+async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
+    front = Batcher("stub", model := Stub(passes=2), Policy(), ahead=True)
+    await ask(front, [0])
+    answers = []
+    for index in range(1, 6):
+        answers.append(ask(front, [index]))
+        await asyncio.sleep(0.1)
+    assert model.batches == [[0], [1], [2, 3, 4, 5]]
+    await results(*answers)

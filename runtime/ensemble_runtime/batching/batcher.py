@@ -7,16 +7,13 @@ alone, and each call keeps its own deadline.
 
 import asyncio
 import math
-import time
 from collections import deque
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import Any
 
 from ensemble_runtime import metrics, tracing
 from ensemble_runtime.batching import rows
+from ensemble_runtime.batching.batch import Batch, Entry
 from ensemble_runtime.batching.pace import Pace
-from ensemble_runtime.batching.policy import Policy, Queue, Waiting
+from ensemble_runtime.batching.policy import Policy, Queue
 from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
@@ -29,37 +26,10 @@ from ensemble_runtime.errors import (
 from ensemble_runtime.servable import Answer, Call, Servable
 from ensemble_runtime.tensors import Tensors
 
-_KNOWN_LAYOUTS = 4096
 # Under overload the queue grows until it refuses. At the whole deadline, half of its calls would be late.
 _TRUSTED = 0.8
-_FOLLOWING_SECONDS = 0.002
-_LONG_SECONDS = 0.01
-
-
-@dataclass(slots=True, eq=False)
-class _Entry(Waiting):
-    inputs: Tensors
-    call: Call
-    layout: rows.Layout
-    answer: Answer
-    slices: dict[int, Tensors] | None = None  # answered so far, by first row
-    answered: int = 0
-    span: Any = None
-
-
-_Part = tuple[_Entry, int, int]
-
-
-@dataclass(slots=True, eq=False)
-class _Pass:
-    parts: list[_Part]
-    suspect: bool = False
-    backlog: bool = False
-    depth: int = 1
-    call: Call = field(init=False)
-    padded: dict[str, int] = field(init=False)
-    started: float = 0.0
-    started_exactly: float = 0.0  # the loop's clock ticks only in milliseconds
+_FOLLOWING_SECONDS = 0.002  # to wait for the call that is likely to follow
+_LONG_SECONDS = 0.01  # of a pass, beside which the way to the model costs little
 
 
 class Batcher:
@@ -70,16 +40,14 @@ class Batcher:
         self.name, self.signature, self._inner, self.policy = name, inner.signature, inner, policy
         self.max_rows = inner.max_rows if self.signature.batched else 1
         self._loop = asyncio.get_running_loop()
-        self._queue: Queue[_Entry] = Queue(policy if self.signature.batched else Policy(), self.max_rows)
+        self._queue: Queue[Entry] = Queue(policy if self.signature.batched else Policy(), self.max_rows)
         self._pace = Pace(self.max_rows)
-        self._entries: dict[Answer, _Entry] = {}
-        self._again: deque[_Pass] = deque()
-        self._running: dict[Answer, _Pass | None] = {}  # None for one that went straight
+        self._entries: dict[Answer, Entry] = {}
+        self._again: deque[Batch] = deque()
+        self._running: dict[Answer, Batch | None] = {}  # None for one that went straight
         self._scheduled = False
         self._timer: asyncio.TimerHandle | None = None
-        # A layout depends on shapes alone unless some input has no `batch`, whose value then counts.
-        by_shape = all(tensor.batch_axis is not None for tensor in self.signature.inputs)
-        self._layouts: dict[Hashable, rows.Layout] | None = {} if by_shape else None
+        self._layouts = rows.Layouts(self.signature)
         self._waits = metrics.QUEUE_SECONDS.labels(name)
         metrics.QUEUED_ROWS.labels(name).set_function(lambda: self._queue.rows)
 
@@ -89,7 +57,7 @@ class Batcher:
         return self._inner.passes * (1 if self._ahead else 2)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
-        layout = self._layout(inputs)
+        layout = self._layouts.of(inputs)
         if not call.retry and self._can_go_straight(layout, call):
             return self._go_straight(inputs, call)
         answer: Answer = self._loop.create_future()
@@ -103,7 +71,7 @@ class Batcher:
         self._budget = call.deadline - now
         key = answer if call.suspect else (layout.key, call.outputs)
         length = layout.length if layout.padded else None
-        entry = _Entry(layout.rows, key, length, rank, now, 0, inputs, call, layout, answer)
+        entry = Entry(layout.rows, key, length, rank, now, 0, inputs, call, layout, answer)
         if call.span is not None:
             entry.span = tracing.child(f"queue {self.name}", call.span)
             tracing.end_with(entry.span, answer)
@@ -126,17 +94,6 @@ class Batcher:
             self._running[answer] = None
             answer.add_done_callback(self._finish)
         return answer
-
-    def _layout(self, inputs: Tensors) -> rows.Layout:
-        if self._layouts is None:
-            return rows.layout_of(self.signature, inputs)
-        shapes = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
-        layout = self._layouts.get(shapes)
-        if layout is None:
-            if len(self._layouts) >= _KNOWN_LAYOUTS:
-                self._layouts.clear()
-            layout = self._layouts[shapes] = rows.layout_of(self.signature, inputs)
-        return layout
 
     def _admit(self, count: int, rank: float, seconds_left: float) -> None:
         """Refuse now what would otherwise wait, and then miss its deadline."""
@@ -189,7 +146,7 @@ class Batcher:
                 return
             elif parts := self._queue.take(now, self._pace.overhead):
                 self._waits.observe(now - parts[0][0].arrived)
-                self._launch(_Pass(parts, parts[0][0].call.suspect, self._queue.rows > 0), now)
+                self._launch(Batch(parts, parts[0][0].call.suspect, self._queue.rows > 0), now)
             else:
                 if self._timer:
                     self._timer.cancel()
@@ -198,7 +155,7 @@ class Batcher:
         if (self._again or self._queue.rows) and len(self._running) < passes:
             self._wake()
 
-    def _launch(self, batch: _Pass, now: float) -> None:
+    def _launch(self, batch: Batch, now: float) -> None:
         for entry, _, _ in batch.parts:
             if entry.call.deadline <= now:
                 self._fail(entry, DeadlineError("the deadline passed while it waited"))
@@ -206,10 +163,10 @@ class Batcher:
         if not batch.parts:
             return
         batch.depth = max(len(self._running) + 1, self._at_once)
-        batch.call = _shared_call(self.name, batch)
-        batch.started, batch.started_exactly = now, time.perf_counter()
+        batch.started = now
+        batch.share_call(self.name)
         try:
-            answer = self._inner.infer(self._assemble(batch), batch.call)
+            answer = self._inner.infer(batch.inputs(self.signature), batch.call)
         except Exception as error:
             answer = self._loop.create_future()
             answer.set_exception(error)
@@ -221,23 +178,14 @@ class Batcher:
             self._running[answer] = batch
             answer.add_done_callback(self._finish)
 
-    def _assemble(self, batch: _Pass) -> Tensors:
-        types, dims = self.signature.inputs, self.signature.padded_dims
-        batch.padded = {d: max(part[0].layout.padded[i] for part in batch.parts) for i, d in enumerate(dims)}
-        tensors = [
-            entry.inputs if stop - start == entry.rows else rows.take(types, entry.inputs, start, stop)
-            for entry, start, stop in batch.parts
-        ]
-        return rows.merge(types, tensors, batch.padded)
-
     def _finish(self, answer: Answer) -> None:
         if batch := self._running.pop(answer):
             self._settle(batch, answer)
         if self._queue.rows or self._again:
             self._dispatch()
 
-    def _settle(self, batch: _Pass, answer: Answer) -> None:
-        count = sum([stop - start for _, start, stop in batch.parts])
+    def _settle(self, batch: Batch, answer: Answer) -> None:
+        count = batch.count()
         seconds = self._loop.time() - batch.started
         if answer.cancelled():
             self._pace.passed(max(seconds, self._pace.seconds), count, batch.backlog, batch.depth)
@@ -247,57 +195,36 @@ class Batcher:
         try:
             outputs = answer.result()
             self._pace.passed(seconds, count, batch.backlog, batch.depth)
-            if batch.padded:
-                self._account(batch, count)
-            elif batch.call.seconds:
-                self._pace.took(batch.call.seconds)
-                batch.parts[0][0].call.seconds = batch.call.seconds
-            self._deliver(batch, outputs)
+            self._account(batch)
+            for entry, own in batch.results(self.signature, outputs):
+                del self._entries[entry.answer]
+                entry.answer.remove_done_callback(self._abandon)
+                entry.answer.set_result(own)
         except Exception as error:
             self._retry(batch, as_serving_error(error))
 
-    def _account(self, batch: _Pass, count: int) -> None:
-        positions = count * math.prod(batch.padded.values())
-        real = sum((entry.length or 0) * (stop - start) for entry, start, stop in batch.parts)
-        metrics.ELEMENTS.labels(self.name).inc(positions)
-        metrics.PADDING.labels(self.name).inc(positions - real)
-        seconds = batch.call.seconds or time.perf_counter() - batch.started_exactly
-        self._pace.cost(positions, seconds)
-        for entry, start, stop in batch.parts:
-            entry.call.seconds += seconds * (stop - start) / count
+    def _account(self, batch: Batch) -> None:
+        if batch.padded:
+            positions, padding = batch.positions()
+            metrics.ELEMENTS.labels(self.name).inc(positions)
+            metrics.PADDING.labels(self.name).inc(padding)
+            self._pace.cost(positions, batch.call.seconds)
+        elif batch.call.seconds and not self.signature.batched:
+            self._pace.took(batch.call.seconds)
 
-    def _deliver(self, batch: _Pass, outputs: Tensors) -> None:
-        types, alone, at = self.signature.outputs, len(batch.parts) == 1, 0
-        for entry, start, stop in batch.parts:
-            own = outputs if alone else rows.take(types, outputs, at, at := at + stop - start)
-            if entry.answer.done():
-                continue
-            if batch.padded and not alone:
-                own = rows.trim(types, own, {dim: entry.layout.sizes[dim] for dim in batch.padded})
-            if stop - start < entry.rows:
-                entry.slices = entry.slices or {}
-                entry.answered += 0 if start in entry.slices else stop - start
-                entry.slices[start] = own
-                if entry.answered < entry.rows:
-                    continue
-                own = rows.join(types, entry.slices)
-            del self._entries[entry.answer]
-            entry.answer.remove_done_callback(self._abandon)
-            entry.answer.set_result(own)
-
-    def _retry(self, batch: _Pass, error: ServingError) -> None:
+    def _retry(self, batch: Batch, error: ServingError) -> None:
         parts = batch.parts
         if isinstance(error, ModelError | InvalidError) and len(parts) > 1:
-            self._again += _Pass(parts[: len(parts) // 2]), _Pass(parts[len(parts) // 2 :])
+            self._again += Batch(parts[: len(parts) // 2]), Batch(parts[len(parts) // 2 :])
             return
         lost = isinstance(error, UnavailableError) and self.signature.batched and not batch.suspect
         for part in parts:
             if lost and part[0].call.retry:
-                self._again.append(_Pass([part], suspect=True))
+                self._again.append(Batch([part], suspect=True))
             else:
                 self._fail(part[0], type(error)(*error.args))
 
-    def _fail(self, entry: _Entry, error: ServingError) -> None:
+    def _fail(self, entry: Entry, error: ServingError) -> None:
         self._queue.remove(entry)
         if not entry.answer.done():
             entry.answer.set_exception(error)
@@ -306,22 +233,5 @@ class Batcher:
         """A call has failed, timed out or lost its caller. Drop its rows, and passes that only it wanted."""
         self._queue.remove(self._entries.pop(answer))
         for running, batch in self._running.items():
-            if batch and all(part[0].answer.done() for part in batch.parts):
+            if batch and not batch.is_wanted():
                 running.cancel()
-
-
-def _shared_call(name: str, batch: _Pass) -> Call:
-    calls = [part[0].call for part in batch.parts]
-    shared = Call(
-        deadline=max([call.deadline for call in calls]),
-        priority=min([call.priority for call in calls if call.priority], default=0),
-        outputs=calls[0].outputs,
-        retry=False,
-        suspect=batch.suspect,
-    )
-    for call in calls:
-        call.batch = shared
-    if spans := [part[0].span for part in batch.parts if part[0].span is not None]:
-        shared.span = tracing.child(f"batch {name}", spans[0], spans[1:])
-        shared.span.set_attribute("ensemble.batch.rows", sum(stop - start for _, start, stop in batch.parts))
-    return shared

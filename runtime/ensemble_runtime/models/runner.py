@@ -129,9 +129,10 @@ class Runner:
         async with self._slots:
             # The second of grace lets a function that is only slow be cancelled at its deadline.
             left = call.deadline - asyncio.get_running_loop().time() + 1
-            key = object()
+            key, started = object(), time.perf_counter()
             watchdog.running[key] = self._work.name, time.monotonic() + max(left, self._timeout)
             try:
                 return await self._work.run_async(inputs)
             finally:
+                call.seconds = time.perf_counter() - started
                 del watchdog.running[key]
