@@ -19,8 +19,6 @@ GPU = "nvidia.com/gpu"
 _HOME = "/home/ensemble"
 _MOUNTS = PodConfig.model_fields["mounts"].default
 _DRAIN_SECONDS = 30  # the longest that a stopping server goes on taking requests, and a margin
-# A model pod outlives edits to `spec.timeout`, so it cannot go by that. It exits once its calls have ended.
-_MODEL_CALL_SECONDS = 3600
 _STARTUP_SECONDS = 2 * 3600
 _DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "256Mi"}}
 
@@ -44,7 +42,10 @@ def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Obje
         for path, source in volumes.items()
     ]
     gpu_taint = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if wishes.gpus else []
-    longest_call = math.ceil(seconds(service.spec.timeout)) if pod.name == ROUTER else _MODEL_CALL_SECONDS
+    # A model pod outlives edits to `spec.timeout`, so it cannot go by that. Nor can its grace be simply
+    # long: deleting a namespace takes half of its pods' longest.
+    limits = [service.spec.timeout] if pod.name == ROUTER else [model.pass_timeout for model in pod.models]
+    longest_call = math.ceil(max(map(seconds, limits)))
     spec = {
         "containers": [container],
         "volumes": [{"name": _volume_name(path), **source} for path, source in volumes.items()],

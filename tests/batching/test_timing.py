@@ -150,3 +150,13 @@ async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
         await asyncio.sleep(0.1)
     assert model.batches == [[0], [1], [2, 3, 4, 5]]
     await results(*answers)
+
+
+async def test_a_batch_does_not_wait_long_behind_a_pass_that_is_stuck(looptime):
+    front = Batcher("stub", model := Stub(passes=2), Policy(), ahead=True)
+    await ask(front, [0])
+    model.seconds, stuck = 500, ask(front, [1])
+    await asyncio.sleep(0.1)
+    model.seconds = 1
+    assert (await results(ask(front, [2])), looptime) == ([[4]], 3.1)
+    stuck.cancel()

@@ -39,8 +39,12 @@ def operators(system):
 def test_a_service_with_a_key_demands_it_and_outlives_the_operator_but_not_its_namespace(system, space):
     space.start_client()
     space("create", "secret", "generic", "keys", "--from-literal=first=right")
-    # Deleting a namespace takes half of its pods' grace period, which grows with the timeout.
-    space.serve(ensemble("locked", models=[model("echo")], auth={"secretName": "keys"}, timeout="2s"))
+    # Deleting a namespace takes half of its pods' grace period, which grows with the timeouts.
+    space.serve(
+        ensemble(
+            "locked", models=[model("echo", passTimeout="2s")], auth={"secretName": "keys"}, timeout="2s"
+        )
+    )
     upgrade(system, "--set=replicas=0")
     try:
         eventually(lambda: not operators(system))

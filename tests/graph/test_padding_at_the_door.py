@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from tests.graph.graphs import build, model, only, tensor
+from tests.graph.graphs import build, call, model, only, tensor
 
 ROWS = [[[-3.0]], [[-1.0, -2.0, -5.0]], [[-4.0, -1.0]]]
 
@@ -40,3 +40,16 @@ async def test_rows_of_different_lengths_get_their_solo_answers(method, a, b, at
     assert (endpoint._servable is not endpoint.graph) == at_the_door
     for row, answer in zip(ROWS, together, strict=True):
         np.testing.assert_array_equal(answer, await only(endpoint, row), strict=True)
+
+
+async def test_a_request_tensor_that_is_a_member_itself_shows_no_padding():
+    spec = "steps: [{name: a, model: a}, {name: both, combine: {method: concat, of: [request.x, a]}}]"
+    endpoint = build(spec, a=total())
+    answers = await asyncio.gather(*(only(endpoint, row) for row in ROWS))
+    assert [answer.tolist() for answer in answers] == [[[*row, sum(row)]] for (row,) in ROWS]
+
+
+async def test_callers_who_ask_for_some_of_the_outputs_still_share_a_pass():
+    endpoint = build("combine: {method: all}", a=(a := padded()), b=padded())
+    answers = await asyncio.gather(*(call(endpoint, row, outputs=["a.y"]) for row in ROWS))
+    assert ([answer.outputs["a.y"].tolist() for answer in answers], len(a.seen)) == (ROWS, 1)

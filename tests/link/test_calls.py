@@ -91,3 +91,14 @@ async def test_a_signature_longer_than_the_read_buffer_and_tensors_of_odd_sizes_
         got = await answer
     assert got.keys() == sent.keys() and got["turned"].flags.aligned
     assert all(np.array_equal(got[name], sent[name]) for name in sent)
+
+
+async def test_a_replica_can_wait_until_its_large_answer_has_left():
+    async with linked(echo := Echo(holds=True)) as pool:
+        answer = send(pool)
+        await until(lambda: echo.answers)
+        echo.answers[0].set_result({"y": pattern(50 * MIB)})
+        await asyncio.sleep(0)
+        await echo.host.flushed()
+        echo.transport.close()
+        assert np.array_equal((await answer)["y"], pattern(50 * MIB))

@@ -93,7 +93,7 @@ def test_a_model_pod_is_the_same_whatever_the_timeout_and_only_the_routers_grace
     patient = pair(timeout="10m")
     assert pod(patient, "a") == pod(pair(), "a")
     graces = [pod(patient, name)["spec"]["terminationGracePeriodSeconds"] for name in ("a", "router")]
-    assert graces[0] >= graces[1] == 630
+    assert graces == [150, 630]
 
 
 def test_a_restarted_model_keeps_its_old_pod_for_longer_than_dns_caches():

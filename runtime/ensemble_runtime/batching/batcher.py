@@ -116,10 +116,15 @@ class Batcher:
             passes *= self._pace.at_a_stretch
         return max(self._pace.in_time(passes, _TRUSTED * self._budget), self._at_once)
 
-    def _better_filled(self) -> bool:
-        """A batch that would only wait behind a long pass loses nothing by waiting here, where it grows."""
+    def _fills_until(self) -> float:
+        """A batch that would only wait behind a long pass may as well wait here, where it grows.
+
+        But not for longer than such a pass takes: that one may be stuck, while another replica is idle.
+        """
         behind = self._ahead and len(self._running) >= self._at_once and self._pace.interval > _LONG_SECONDS
-        return behind and self._queue.rows < self.max_rows
+        if behind and self._queue.rows < self.max_rows:
+            return self._queue.due() + self._pace.seconds
+        return -math.inf
 
     def _wake(self) -> None:
         # Soon rather than now, so that the calls that arrive in one turn of the loop go together.
@@ -137,23 +142,29 @@ class Batcher:
 
     def _dispatch(self, at: float = 0.0) -> None:
         now = max(self._loop.time(), at)
+        self._stop_timer()
         # Counted beforehand: passes that end at once must not keep the loop from its other work.
         passes = self._depth()
         for _ in range(passes - len(self._running)):
             if self._again:
                 self._launch(self._again.popleft(), now)
-            elif not self._queue.rows or self._better_filled():
+            elif not self._queue.rows:
                 return
-            elif parts := self._queue.take(now, self._pace.overhead):
+            elif (filled := self._fills_until()) <= now and (
+                parts := self._queue.take(now, self._pace.overhead)
+            ):
                 self._waits.observe(now - parts[0][0].arrived)
                 self._launch(Batch(parts, parts[0][0].call.suspect, self._queue.rows > 0), now)
             else:
-                if self._timer:
-                    self._timer.cancel()
-                self._timer = self._loop.call_at(due := self._queue.due(), self._dispatch, due)
+                self._timer = self._loop.call_at(due := max(self._queue.due(), filled), self._dispatch, due)
                 return
         if (self._again or self._queue.rows) and len(self._running) < passes:
             self._wake()
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def _launch(self, batch: Batch, now: float) -> None:
         for entry, _, _ in batch.parts:
@@ -232,6 +243,8 @@ class Batcher:
     def _abandon(self, answer: Answer) -> None:
         """A call has failed, timed out or lost its caller. Drop its rows, and passes that only it wanted."""
         self._queue.remove(self._entries.pop(answer))
+        if not self._queue.rows:
+            self._stop_timer()
         for running, batch in self._running.items():
             if batch and not batch.is_wanted():
                 running.cancel()

@@ -110,7 +110,11 @@ def _pad(tensor: TensorType, axis: int, arrays: Sequence[Array], padded: Mapping
 
 def trim(types: Iterable[TensorType], tensors: Tensors, sizes: Mapping[str, int]) -> Tensors:
     """Views without the padding."""
-    return {t.name: tensors[t.name][tuple(slice(sizes.get(str(dim))) for dim in t.shape)] for t in types}
+    return {
+        t.name: tensors[t.name][tuple(slice(sizes.get(str(dim))) for dim in t.shape)]
+        for t in types
+        if t.name in tensors
+    }
 
 
 def join(types: Iterable[TensorType], slices: Mapping[int, Tensors]) -> Tensors:

@@ -73,7 +73,10 @@ def _pad_alike(plan: Plan) -> bool:
     first = models[0].model.signature
     wires = {tensor.name: (REQUEST, tensor.name) for tensor in plan.signature.inputs}
     shapes = [tensor.shape for tensor in first.outputs]
-    across = any(isinstance(node, CombineNode) and node.method in ("vote", "concat") for node in plan.nodes)
+    combines = [node for node in plan.nodes if isinstance(node, CombineNode)]
+    if any(REQUEST in node.members for node in combines):
+        return False
+    across = any(node.method in ("vote", "concat") for node in combines)
     return not (across and any(shape[-1] in first.padded_dims for shape in shapes)) and all(
         node.inputs == wires
         and node.inputs.keys() >= node.defaults.keys()

@@ -125,7 +125,7 @@ class Run:
                 answer = node.model.infer(inputs, call)
             except ServingError as error:  # refused at once: it ends as any failure does, span and all
                 answer = loop.create_future()
-                answer.set_exception(error)
+                answer.set_exception(as_serving_error(error))  # which drops the traceback
         if call.span is not None:
             tracing.end_with(call.span, answer)
         self._running[node.name] = answer

@@ -54,6 +54,10 @@ class Channel(asyncio.BufferedProtocol):
         elif not self.transport.is_closing():
             self.transport.writelines([frames.opening(message, size), *data])
 
+    @property
+    def sending(self) -> bool:
+        return bool(self._large or self.transport.get_write_buffer_size())
+
     def withdraw(self, id: int) -> None:
         """Stop sending a large message. Its call's Cancel would overtake it, and the work be done anyway."""
         if self._large.pop(id, None):

@@ -57,6 +57,11 @@ class Host:
         for channel in self._channels:
             channel.send(frames.Drain())
 
+    async def flushed(self) -> None:
+        """A large result may still be on its way. A router that has stopped reading falls silent."""
+        while any(channel.sending for channel in self._channels):
+            await asyncio.sleep(0.05)
+
     def _beat(self, seen: set[object]) -> frames.Beat:
         """`seen` holds the passes that were running at this link's last beat."""
         running = watchdog.running.copy()

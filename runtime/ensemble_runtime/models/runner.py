@@ -75,7 +75,7 @@ class Runner:
             try:
                 answer.set_result(self._run(inputs, size, call))
             except ServingError as error:
-                answer.set_exception(error)
+                answer.set_exception(as_serving_error(error))  # which drops the traceback
         else:
             self._on_threads += 1
             self._cores.passes += 1

@@ -120,3 +120,5 @@ async def _drain(
         await finish()
     # Every request ends by its deadline, and a model pod's calls carry the router's.
     await pod.activity.finished()
+    if pod.host:
+        await pod.host.flushed()
