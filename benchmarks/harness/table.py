@@ -67,6 +67,9 @@ ROWS = [
     _triton("text-split-triton-bucketed", _TEXT, 1.1),
     Row("text-split-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85),
     Row("text-split-torch-padded", _TEXT, Side("torch", "text", "padded"), 3),
+    # The bare loop sorts 256 requests, and a server can sort only those that it holds.
+    Row("text-256-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85, connections=256),
+    Row("text-256-torch-padded", _TEXT, Side("torch", "text", "padded"), 3, connections=256),
     _triton("text-colocated-triton-bucketed", Side("ours", "text", "single"), 1.1),
     *_tiles("split", _TILES),
     *_tiles("colocated", Side("ours", "tiles", "single")),

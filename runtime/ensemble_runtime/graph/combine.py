@@ -156,7 +156,7 @@ def _shares(arrays: Arrays, weights: list[float]) -> dict[int, float]:
 
 def _wide(array: Array) -> Array:
     """Half floats would lose digits in a sum, and integers would overflow."""
-    return array if array.dtype in (np.float32, np.float64) else array.astype(np.float64)
+    return array if array.dtype.char in "fd" else array.astype(np.float64)
 
 
 def _mean(arrays: Arrays, weights: list[float]) -> Array:
