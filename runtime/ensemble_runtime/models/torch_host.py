@@ -23,6 +23,7 @@ TORCH_DTYPES = {name: getattr(torch, dtype.name) for name, dtype in DTYPES.items
 DATATYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 _BF16 = DTYPES["BF16"]
+_LEAST_GAIN = 1.2  # on the warm-up's shapes; a smaller one has turned into a loss on real traffic
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -122,9 +123,9 @@ class Host:
         # A shape that the compiled code does not cover runs as it is: no request waits for a compiler.
         self.function = torch._dynamo.run(eager)
         gain = before / self._seconds(batches)
-        if gain < 1:
+        if slight := gain < _LEAST_GAIN:
             self.function = eager
-        log.info("compiled, %s is %.1fx as fast%s", self.name, gain, ", so it runs uncompiled" * (gain < 1))
+        log.info("compiled, %s is %.1fx as fast%s", self.name, gain, ", so it runs uncompiled" * slight)
 
     def _seconds(self, batches: list[Tensors]) -> float:
         times: list[float] = []
