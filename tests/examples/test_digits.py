@@ -1,27 +1,22 @@
 import re
-import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.serving import EXAMPLES, serve
+from tests.examples.copies import copy_of, script
+from tests.serving import serve
 
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("digits")
-    shutil.copytree(
-        EXAMPLES / "digits", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("artifacts")
-    )
-    subprocess.run([sys.executable, folder / "train.py"], check=True)
+    folder = copy_of("digits", tmp_path_factory)
+    script(folder / "train.py")
     return folder
 
 
 def test_the_demo_reports_accurate_members_and_shared_passes(digits):
-    output = subprocess.check_output([sys.executable, digits / "demo.py"], text=True)
+    output = script(digits / "demo.py")
     accuracies = dict(re.findall(r"(\w+) +([\d.]+)%", output))
     assert accuracies.keys() == {"linear", "mlp", "cnn", "ensemble"}
     assert all(float(accuracy) > 93 for accuracy in accuracies.values())

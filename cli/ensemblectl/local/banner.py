@@ -3,6 +3,7 @@
 import json
 import shlex
 
+from ensemble_runtime.link.upgrade import address
 from ensemble_runtime.server.page.example import example_data, is_image
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
@@ -12,10 +13,10 @@ from ensemblectl.drawing import printable
 def banner(pod: Pod) -> str:
     config, signature = pod.config, pod.endpoints[pod.config.service].signature
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host or "", config.host or "")
-    host = f"[{host}]" if ":" in host else host
-    url = f"http://{host}:{config.port}"
+    assert config.grpc_port is not None
+    url = f"http://{address(host, config.port)}"
     width = max(len(tensor.name) for tensor in (*signature.inputs, *signature.outputs))
-    lines = [f"Serving {config.service} at {url} (gRPC {host}:{config.grpc_port})"]
+    lines = [f"Serving {config.service} at {url} (gRPC {address(host, config.grpc_port)})"]
     for role, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
         lines += [f"  {role} {tensor.name:<{width}}  {tensor}" for tensor in tensors]
     lines.append(f"See the graph, live, at {url}/")

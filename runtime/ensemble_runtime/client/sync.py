@@ -9,9 +9,8 @@ from typing import Self, Unpack
 
 import httpx
 
-from ensemble_runtime.client.values import Inputs, Metadata, needs_metadata
+from ensemble_runtime.client.values import Inputs, Metadata
 from ensemble_runtime.client.wire import Options, Outputs, Wire, json_of, outputs_of, slices_of
-from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.protocol.streams import Frames
 
 
@@ -85,11 +84,8 @@ class Client:
         self.close()
 
     def _request(self, model: str, action: str, inputs: Inputs, options: Options) -> httpx.Request:
-        if not needs_metadata(inputs):
-            return self._wire.infer(model, action, inputs, None, options)
-        if known := self._wire.known.get(model):
-            with contextlib.suppress(InvalidError):  # a rollout may have changed the inputs
-                return self._wire.infer(model, action, inputs, known, options)
+        if request := self._wire.infer_as_known(model, action, inputs, options):
+            return request
         return self._wire.infer(model, action, inputs, self.metadata(model), options)
 
     def _infer(self, request: httpx.Request) -> Outputs:

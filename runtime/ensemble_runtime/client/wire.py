@@ -17,7 +17,7 @@ import numpy as np
 import orjson
 
 from ensemble_runtime.client import KEY_VARIABLE
-from ensemble_runtime.client.values import Inputs, Metadata, tensors_of
+from ensemble_runtime.client.values import Inputs, Metadata, needs_metadata, tensors_of
 from ensemble_runtime.errors import (
     BY_STATUS,
     DeadlineError,
@@ -89,6 +89,17 @@ class Wire:
 
     def metadata(self, model: str) -> httpx.Request:
         return self._request("GET", _path(model), {})
+
+    def infer_as_known(
+        self, model: str, action: str, inputs: Inputs, options: Options
+    ) -> httpx.Request | None:
+        """None if the model's metadata must be fetched first."""
+        if not needs_metadata(inputs):
+            return self.infer(model, action, inputs, None, options)
+        if known := self.known.get(model):
+            with contextlib.suppress(InvalidError):  # a rollout may have changed the inputs
+                return self.infer(model, action, inputs, known, options)
+        return None
 
     def infer(
         self, model: str, action: str, inputs: Inputs, known: Metadata | None, options: Options

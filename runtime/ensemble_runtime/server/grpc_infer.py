@@ -24,7 +24,6 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, bytes]"
 Headers: TypeAlias = dict[str, Any]
 
 _STREAM_REQUESTS = 256  # in flight on one stream; the next is not read until one has been answered
-_LONG_BYTES = 4 * limits.MIB
 _ERROR_BYTES = 2000  # it travels in a header, and clients drop a call whose headers pass 8 KiB
 
 
@@ -131,7 +130,7 @@ class _Admission:
     async def admit(self, data: bytes) -> tuple[Endpoint, Request]:
         # A long message would hold up the loop, and is refused before it is parsed. A short one is parsed
         # first, so that a refusal on a stream can say which request it is for.
-        activity, long = self._pod.activity, len(data) > _LONG_BYTES
+        activity, long = self._pod.activity, len(data) > limits.LONG_BYTES
         size = len(data) + limits.REQUEST_OVERHEAD_BYTES
         if long:
             activity.check_room(size)

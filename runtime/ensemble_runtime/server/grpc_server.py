@@ -14,6 +14,7 @@ from google.protobuf.json_format import ParseDict
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import LoadError, UnavailableError, as_serving_error
+from ensemble_runtime.link.upgrade import address
 from ensemble_runtime.protocol import protobuf
 from ensemble_runtime.protocol.schema import message
 from ensemble_runtime.server import describe
@@ -50,11 +51,9 @@ async def listening(pod: Pod) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     config, inference = pod.config, Inference(pod)
     options = [*_OPTIONS.items(), ("grpc.so_reuseport", int(config.local))]
     server = grpc.aio.server(handlers=_services(pod, inference), options=options)
-    host = config.host or "::"
+    assert config.grpc_port is not None
     try:
-        server.add_insecure_port(
-            f"[{host}]:{config.grpc_port}" if ":" in host else f"{host}:{config.grpc_port}"
-        )
+        server.add_insecure_port(address(config.host or "::", config.grpc_port))
     except RuntimeError:
         raise LoadError(f"cannot listen on port {config.grpc_port} for gRPC; is it in use?") from None
     await server.start()

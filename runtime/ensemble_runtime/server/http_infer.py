@@ -27,7 +27,6 @@ _PLAIN = ("", "identity")
 _STREAMED_BYTES = 2**16
 
 # On the loop, a long body or answer would hold up other callers, probes and heartbeats.
-_LONG_BYTES = 4 * limits.MIB
 _codecs = ThreadPoolExecutor(2, "codec")
 
 
@@ -118,7 +117,7 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
         activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
         charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
         header_length = http.headers.get(rest.HEADER_LENGTH)
-        if len(body) <= _LONG_BYTES:
+        if len(body) <= limits.LONG_BYTES:
             request = decode(endpoint, body, header_length)
         else:
             request = await asyncio.wrap_future(_codecs.submit(decode, endpoint, body, header_length))

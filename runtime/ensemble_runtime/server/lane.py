@@ -103,7 +103,7 @@ class Lane:
         pod.activity.begin()
         try:
             self._check(headers)
-            endpoint = pod.endpoints.get(name) or pod.endpoint(name)
+            endpoint = pod.endpoint(name)
             try:
                 pod.activity.check_room(charged)
                 request = http_infer.decode(endpoint, body, headers.get(_HEADER_LENGTH))
