@@ -5,6 +5,8 @@ ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
+# The server turns telemetry off by itself. These also cover any other program that runs in the image.
+ENV DO_NOT_TRACK=1 ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
 
 # The lists of dependencies alone, so that no other edit reinstalls them. Traces start at the router,
 # so `otel` is in both images.

@@ -2,6 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# For the examples' scripts, which import frameworks directly.
+export DO_NOT_TRACK ?= 1
+export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: help setup tools demo lint format test test-cluster test-gpu bench bench-all chaos generate constraints clean
 

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import NoReturn
 
 import pytest
 
@@ -9,11 +10,15 @@ ROOT = Path(__file__).parent.parent
 
 
 def program(name: str) -> str:
-    """The program's path. Without it the test is skipped, except in CI, where a skip would hide a fault."""
+    """The program's path. Without it the test cannot run."""
     path = Path(os.environ.get("TOOLS_DIR", ROOT / ".tools")).resolve() / "bin" / name
-    if path.exists():
-        return str(path)
-    advice = f"{name} is not installed; install micromamba and run hack/tools"
+    if not path.exists():
+        unavailable(f"{name} is not installed; install micromamba and run hack/tools")
+    return str(path)
+
+
+def unavailable(advice: str) -> NoReturn:
+    """Skip the test, except in CI, where a skip would hide a fault."""
     if os.environ.get("CI") == "true":
         pytest.fail(advice)
     pytest.skip(advice)

@@ -1,6 +1,9 @@
 """Send sentences of different lengths at once, and print the names in each. Usage: client.py [URL]"""
 
+import os
 import sys
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read once, at import
 
 from transformers import AutoConfig, AutoTokenizer
 

@@ -1,0 +1,5 @@
+"""Runs before any test module, many of which import a framework directly."""
+
+from ensemble_runtime import telemetry
+
+telemetry.turn_off()
