@@ -1,7 +1,8 @@
 """Runs a function of torch tensors on arrays: the device, `precision` and `compile` of every torch format."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +23,11 @@ TORCH_DTYPES = {name: getattr(torch, dtype.name) for name, dtype in DTYPES.items
 DATATYPES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 _BF16 = DTYPES["BF16"]
+# By torch's names, on x86 and on Arm. oneDNN's own test also says yes where it only emulates bfloat16.
+_INSTRUCTIONS = {
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+}
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -52,25 +58,56 @@ def device_of(setup: Setup) -> torch.device:
     return torch.device(setup.device)
 
 
-def placed(module: torch.nn.Module, setup: Setup) -> torch.nn.Module:
-    module = module.eval().to(device_of(setup))
-    return module.float() if setup.model.precision == "fp32" else module
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether this CPU has instructions for a half-precision type, and this torch can use them."""
+    capabilities = torch.cpu.get_capabilities()
+    has_instructions = any(capabilities.get(name) for name in _INSTRUCTIONS[dtype])
+    return has_instructions and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 
 
-def in_precision(function: Function, setup: Setup, signature: Signature) -> Function:
+def becomes_fp32(dtype: torch.dtype, setup: Setup) -> bool:
+    """By default, half precision is widened where it would be emulated, which is several times slower."""
+    if setup.model.precision == "native":
+        return setup.device == "cpu" and dtype in _INSTRUCTIONS and not is_native(dtype)
+    return setup.model.precision == "fp32" and dtype.is_floating_point and dtype is not torch.float32
+
+
+def widen(weights: Iterable[torch.Tensor], setup: Setup) -> set[torch.dtype]:
+    """Convert in place the weights that become float32. Returns the types that the weights were saved in."""
+    saved = set()
+    for weight in weights:
+        saved.add(weight.dtype)
+        if becomes_fp32(weight.dtype, setup):
+            weight.data = weight.data.float()
+    for name, dtype in PRECISIONS.items():
+        if setup.model.precision == "native" and dtype in saved and becomes_fp32(dtype, setup):
+            log.info(
+                "%s computes in fp32, because this CPU has no native %s; to keep its weights as saved, "
+                "set `precision: %s`",
+                *(setup.model.name, name, name),
+            )
+    return saved
+
+
+def weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def in_precision(
+    function: Function, setup: Setup, signature: Signature, saved: Collection[torch.dtype]
+) -> Function:
     """Half precision is autocast, which leaves alone the operations that need the range."""
-    dtype = PRECISIONS.get(setup.model.precision)
+    converted = any(becomes_fp32(dtype, setup) for dtype in saved)
+    dtype = torch.float32 if converted else PRECISIONS.get(setup.model.precision)
     if dtype is None:
         return function
-    floats = {tensor.name for tensor in signature.inputs if tensor.datatype in FLOATS}
+    floats = [tensor for tensor in signature.inputs if tensor.datatype in FLOATS]
+    widened = {t.name for t in floats if becomes_fp32(TORCH_DTYPES[t.datatype], setup)}
     wanted = {t.name: TORCH_DTYPES[t.datatype] for t in signature.outputs if t.datatype in FLOATS}
 
     def cast(values: Mapping[str, Any]) -> Any:
-        if dtype is torch.float32:
-            result = function({name: v.float() if name in floats else v for name, v in values.items()})
-        else:
-            with torch.autocast(setup.device, dtype, cache_enabled=False):
-                result = function(values)
+        with _autocast(setup.device, dtype):
+            result = function({name: v.float() if name in widened else v for name, v in values.items()})
         return {
             name: value.to(wanted[name]) if name in wanted and isinstance(value, torch.Tensor) else value
             for name, value in named(result, signature.outputs).items()
@@ -79,8 +116,17 @@ def in_precision(function: Function, setup: Setup, signature: Signature) -> Func
     return cast
 
 
-def tolerance_of(setup: Setup, weights: Iterable[torch.Tensor]) -> float:
-    dtypes = {PRECISIONS.get(setup.model.precision), *(weight.dtype for weight in weights)}
+@contextlib.contextmanager
+def _autocast(device: str, dtype: torch.dtype) -> Iterator[None]:
+    """Float32 needs it too, for a model that casts its activations to the type that its weights had."""
+    # On a CPU, `torch.autocast` accepts only the half-precision types, but it restores whichever is set.
+    with torch.autocast(device, torch.float16 if dtype is torch.float32 else dtype, cache_enabled=False):
+        torch.set_autocast_dtype(device, dtype)
+        yield
+
+
+def tolerance_of(setup: Setup, saved: Collection[torch.dtype]) -> float:
+    dtypes = {PRECISIONS.get(setup.model.precision), *saved}
     if torch.bfloat16 in dtypes:
         return 1e-1
     # By default a GPU convolves float32 with the ten bits of float16.
@@ -146,16 +192,16 @@ def host_of(function: Function, setup: Setup, signature: Signature) -> Host:
 
 
 def hosted(
-    function: Function, setup: Setup, signature: Signature, weights: Iterable[torch.Tensor], **rest: Any
+    function: Function, setup: Setup, signature: Signature, saved: Collection[torch.dtype], **rest: Any
 ) -> Loaded:
-    """The whole of a format whose model takes the request's tensors as they are."""
-    host = host_of(in_precision(function, setup, signature), setup, signature)
+    """The whole of a format whose model takes a request's tensors as they are. `saved` is from `widen`."""
+    host = host_of(in_precision(function, setup, signature, saved), setup, signature)
     return Loaded(
         signature,
         host,
         isolated=True,
         instances=host.instances,
-        tolerance=tolerance_of(setup, weights),
+        tolerance=tolerance_of(setup, saved),
         prepare=host.prepare,
         **rest,
     )

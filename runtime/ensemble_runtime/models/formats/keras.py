@@ -3,16 +3,16 @@
 import os
 import zipfile
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller, named
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.torch_host import device_of, hosted
+from ensemble_runtime.models.torch_host import becomes_fp32, device_of, hosted, widen
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import DATATYPES
@@ -52,9 +52,16 @@ def load(setup: Setup) -> Loaded:
         result = named(tuple(result) if isinstance(result, list) else result, theirs.outputs)
         return tuple(result[tensor.name] for tensor in found.outputs) if found else result
 
-    halves = any(layer.compute_dtype in ("float16", "bfloat16") for layer in model.layers)
-    loaded = hosted(function, setup, signature, model.parameters())
-    return replace(loaded, tolerance=1e-1) if halves else loaded
+    saved = widen([variable.value for variable in model.weights], setup)
+    for (
+        layer
+    ) in model._flatten_layers():  # each casts to the type of its own policy, whatever its weights are
+        if layer.compute_dtype in ("float16", "bfloat16"):
+            dtype = getattr(torch, layer.compute_dtype)
+            saved.add(dtype)
+            if becomes_fp32(dtype, setup) and layer.quantization_mode is None:
+                layer.dtype_policy = "float32"
+    return hosted(function, setup, signature, saved)
 
 
 def _described(graph: Any) -> tuple[Signature, Convention]:

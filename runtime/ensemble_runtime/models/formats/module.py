@@ -8,7 +8,7 @@ from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.passes import describe
-from ensemble_runtime.models.torch_host import hosted, placed
+from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
 
@@ -24,5 +24,6 @@ def load_module(
                 f"{weights.name!r} is not its state_dict; to load the weights yourself, give the class a "
                 f"`path` parameter. {describe(error)}"
             ) from error
-    module = placed(module, setup)
-    return hosted(caller(module, convention, signature.inputs), setup, signature, module.parameters())
+    module = module.eval().to(device_of(setup))
+    saved = widen(weights_of(module), setup)
+    return hosted(caller(module, convention, signature.inputs), setup, signature, saved)

@@ -15,13 +15,15 @@ from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.formats import pt2_graph
 from ensemble_runtime.models.formats.pt2_signature import Described
 from ensemble_runtime.models.formats.torchscript import EXPORT, refuse_pickle
-from ensemble_runtime.models.torch_host import Function, device_of, hosted
+from ensemble_runtime.models.torch_host import Function, becomes_fp32, device_of, hosted, widen
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
 _aten = torch.ops.aten
+# The first reads bits as another type; the second is the model's own choice of a type to compute in.
+_KEEP_TYPES = (_aten.view.dtype, torch.ops.higher_order.wrap_with_autocast)
 
 
 def load(setup: Setup) -> Loaded:
@@ -38,6 +40,9 @@ def load(setup: Setup) -> Loaded:
             "%s was exported for batches of %s rows, so its passes keep to that. To lift the limit:\n%s",
             *(setup.model.name, sizes, EXPORT),
         )
+    state = (*program.state_dict.values(), *program.constants.values())
+    saved = widen([value for value in state if isinstance(value, torch.Tensor)], setup)
+    _retype(program, widened={dtype for dtype in saved if becomes_fp32(dtype, setup)})
     program = _placed(program, setup)
     guard = pt2_graph.guard_of(program, _arranger(program))
     if setup.device == "cpu":
@@ -46,7 +51,7 @@ def load(setup: Setup) -> Loaded:
         _function(program, signature),
         setup,
         signature,
-        program.state_dict.values(),
+        saved,
         inline=setup.device == "cpu",
         min_rows=least,
         max_rows=most,
@@ -61,14 +66,24 @@ def load(setup: Setup) -> Loaded:
     return replace(loaded, forward=forward)
 
 
+def _retype(program: ExportedProgram, widened: set[torch.dtype]) -> None:
+    """An export records the types that it saw, also in the nested graphs of blocks such as `no_grad`."""
+
+    def wider(argument: Any) -> Any:
+        return torch.float32 if isinstance(argument, torch.dtype) and argument in widened else argument
+
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in list(module.graph.nodes):
+                if node.target == _aten._assert_tensor_metadata.default:  # `precision` and `device` change it
+                    module.graph.erase_node(node)
+                elif node.target not in _KEEP_TYPES:
+                    node.args = tuple(map(wider, node.args))
+                    node.kwargs = {name: wider(value) for name, value in node.kwargs.items()}
+            module.recompile()
+
+
 def _placed(program: ExportedProgram, setup: Setup) -> ExportedProgram:
-    # These repeat the types and devices seen at export, which `precision` and `device` change.
-    for node in program.graph.find_nodes(op="call_function", target=_aten._assert_tensor_metadata.default):
-        program.graph.erase_node(node)
-    if setup.model.precision == "fp32":
-        for tensor in (*program.state_dict.values(), *program.constants.values()):
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
-                tensor.data = tensor.data.float()
     if setup.device == "cuda" or any(tensor.is_cuda for tensor in program.state_dict.values()):
         return move_to_device_pass(program, device_of(setup))
     return program

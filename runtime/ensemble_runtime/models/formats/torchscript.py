@@ -12,7 +12,7 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.torch_host import device_of, hosted, placed
+from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
 from ensemble_runtime.spec.model import Convention
 
 EXPORT = """\
@@ -26,14 +26,14 @@ def load(setup: Setup) -> Loaded:
     refuse_pickle(path)
     signature = signature_of(setup.model)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        module: Any = placed(torch.jit.load(path, map_location=device_of(setup)), setup)  # type: ignore[no-untyped-call]
-        weights = list(module.parameters())
+        module: Any = torch.jit.load(path, map_location=device_of(setup)).eval()  # type: ignore[no-untyped-call]
+        saved = widen(weights_of(module), setup)
         convention = setup.model.call or _convention(module, [tensor.name for tensor in signature.inputs])
         if setup.model.compile and setup.device == "cpu":  # torch.compile cannot see into TorchScript
             module = torch.jit.optimize_for_inference(module)
             setup = replace(setup, model=setup.model.model_copy(update={"compile": False}))
     function = caller(module.forward, convention, signature.inputs)
-    return hosted(function, setup, signature, weights, inline=setup.device == "cpu")
+    return hosted(function, setup, signature, saved, inline=setup.device == "cpu")
 
 
 def refuse_pickle(path: Path) -> None:

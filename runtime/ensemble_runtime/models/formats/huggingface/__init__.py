@@ -55,7 +55,7 @@ def load(setup: Setup) -> Loaded:
         forward,
         isolated=True,
         instances=host.instances,
-        tolerance=tolerance_of(setup, repository.model.parameters()),
+        tolerance=tolerance_of(setup, repository.saved),
         example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
         prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
         on_unbatched=reader.stop_padding if isinstance(reader, Text) else None,

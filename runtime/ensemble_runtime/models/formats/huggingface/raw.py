@@ -50,7 +50,7 @@ def load(repository: Repository) -> Loaded:
                     raise InvalidError(f"input {name!r} must hold values from 0 to {size - 1}")
         return host(tensors)
 
-    tolerance = tolerance_of(setup, repository.model.parameters())
+    tolerance = tolerance_of(setup, repository.saved)
     return Loaded(
         signature, forward, isolated=True, instances=host.instances, tolerance=tolerance, prepare=host.prepare
     )

@@ -10,7 +10,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.format import Setup
-from ensemble_runtime.models.torch_host import PRECISIONS, device_of
+from ensemble_runtime.models.torch_host import PRECISIONS, device_of, weights_of, widen
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
@@ -37,6 +37,7 @@ class Repository:
         self._architecture = (config.get("architectures") or ["AutoModel"])[0]
         self.task = setup.model.task or self._usual_task()
         self.model = self._load(config.get("auto_map", {}))
+        self.saved = widen(weights_of(self.model), setup)
         self.config = self.model.config
         self.kind = {"input_ids": "text", "pixel_values": "image"}.get(str(self.model.main_input_name))
 
