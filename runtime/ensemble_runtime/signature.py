@@ -1,9 +1,9 @@
 """What a servable takes and gives. Shapes name their dimensions, and `batch` marks the rows."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError, listed
 from ensemble_runtime.scalars import Scalar
@@ -14,6 +14,9 @@ ANY = -1  # a free size with no name, which need agree with nothing
 
 Dim: TypeAlias = int | str
 Sizes: TypeAlias = dict[str, int]
+# What an output's floats are. `bounded` ones stayed between 0 and 1 in the warm-up and `unbounded` ones did
+# not; `accepted` ones have `activation: none`, and so may be combined with anything.
+Holds: TypeAlias = Literal["probabilities", "logits", "bounded", "unbounded", "accepted"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class TensorType:
     pad_value: Scalar | None = None
     default: Scalar | None = None
     labels: tuple[str, ...] | None = None  # of the last axis
+    activation: Literal["softmax", "sigmoid"] | None = None  # applied to an output at the end of each pass
+    # Not compared, since it may come from computed values, and replicas must have equal signatures.
+    holds: Holds | None = field(default=None, compare=False)
 
     @cached_property
     def batch_axis(self) -> int | None:

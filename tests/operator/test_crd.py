@@ -92,7 +92,16 @@ def test_values_of_mixed_types_come_back_as_written(stage):
         {"name": "heat", "shape": [], "default": 0.5},
         {"name": "flag", "shape": [], "default": False},
     ]
-    written = one(inputs=inputs, options={"nested": {"list": [1, None]}}, batching={"maxQueueDelay": "100µs"})
+    outputs = [
+        {"name": "listed", "labels": ["cat", "dog"], "activation": "softmax"},
+        {"name": "mapped", "labels": {"LABEL_0": "cat"}, "activation": "none"},
+    ]
+    written = one(
+        inputs=inputs,
+        outputs=outputs,
+        options={"nested": {"list": [1, None]}},
+        batching={"maxQueueDelay": "100µs"},
+    )
     assert stage.put(written)["spec"] == written["spec"]
 
 

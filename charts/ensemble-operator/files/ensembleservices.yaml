@@ -194,6 +194,7 @@ spec:
                       enum:
                       - classify
                       - embed
+                      - rerank
                       - raw
                       type: string
                       description: 'Hugging Face: what to serve; inferred from the model.'
@@ -246,12 +247,18 @@ spec:
                             x-kubernetes-preserve-unknown-fields: true
                             description: The value of a scalar input that the request leaves out.
                           labels:
-                            maxItems: 100000
-                            minItems: 1
-                            type: array
-                            items:
-                              type: string
-                            description: The class names along an output's last axis.
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: 'An output''s class names: a list in the order of its last axis, or a map
+                              from the artifact''s own names to new ones.'
+                          activation:
+                            enum:
+                            - softmax
+                            - sigmoid
+                            - none
+                            type: string
+                            description: Turn an output's logits into probabilities, with `softmax` along the last
+                              axis or `sigmoid` of each value. `none` changes nothing, and lets the output be combined
+                              with any other.
                       x-kubernetes-list-type: map
                       x-kubernetes-list-map-keys:
                       - name
@@ -304,12 +311,18 @@ spec:
                             x-kubernetes-preserve-unknown-fields: true
                             description: The value of a scalar input that the request leaves out.
                           labels:
-                            maxItems: 100000
-                            minItems: 1
-                            type: array
-                            items:
-                              type: string
-                            description: The class names along an output's last axis.
+                            x-kubernetes-preserve-unknown-fields: true
+                            description: 'An output''s class names: a list in the order of its last axis, or a map
+                              from the artifact''s own names to new ones.'
+                          activation:
+                            enum:
+                            - softmax
+                            - sigmoid
+                            - none
+                            type: string
+                            description: Turn an output's logits into probabilities, with `softmax` along the last
+                              axis or `sigmoid` of each value. `none` changes nothing, and lets the output be combined
+                              with any other.
                       x-kubernetes-list-type: map
                       x-kubernetes-list-map-keys:
                       - name

@@ -7,6 +7,7 @@ import numpy as np
 from ensemble_runtime.errors import InvalidError, LoadError, ModelError, ServingError
 from ensemble_runtime.graph.axes import named_axis, row_axis
 from ensemble_runtime.graph.nodes import Condition, Joint, Partial, Wire
+from ensemble_runtime.graph.scales import check_threshold
 from ensemble_runtime.signature import ANY, TensorType
 from ensemble_runtime.spec.step import When
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar
@@ -35,6 +36,8 @@ def condition_of(when: When, wire: Wire, tensor: TensorType, inputs: Sequence[Te
         if tensor.datatype in ("BYTES", "BOOL"):
             raise LoadError(f"`maxBelow` needs numbers, but {when.tensor!r} is {tensor}")
         bound = when.max_below
+        assert bound is not None
+        check_threshold(when.tensor, tensor, bound)
         # Not `max < bound`: a row of NaN is no confident answer, so it must match.
         return Condition(wire, axis, lambda rows: np.asarray(~(rows >= bound).any(within_rows(rows))), cut)
     try:

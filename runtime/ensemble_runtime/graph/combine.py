@@ -1,7 +1,6 @@
 """The `combine` methods: what each needs of its members' types, and its arithmetic. All pure."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,8 +8,9 @@ import numpy as np
 from ensemble_runtime.errors import LoadError, ModelError, UnavailableError, listed
 from ensemble_runtime.graph.axes import has_columns, named_axis
 from ensemble_runtime.graph.nodes import Joint
+from ensemble_runtime.graph.scales import common_scale
 from ensemble_runtime.signature import ANY, Dim, TensorType
-from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array
+from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, strings
 
 Arrays = dict[int, Array]
 
@@ -43,7 +43,8 @@ def joint_of(
     else:
         labels, aligners = _align(names, types)
     name = name or (first.name if len({tensor.name for tensor in types.values()}) == 1 else "output")
-    result = replace(first, name=name, datatype=datatype, shape=shape, labels=labels, default=None)
+    holds = common_scale(method, {names[index]: tensor for index, tensor in types.items()})
+    result = TensorType(name, datatype, shape, labels=labels, holds=holds)
     axis = axes.pop() if axes else 0 if shape else None
     dtype, ignored = DTYPES[datatype], 1 if method == "concat" else 0
     compute = _vote_shares if method == "vote" and on_last_axis else _METHODS[method]
@@ -106,7 +107,12 @@ def _align(
         return None, {}
     lead, labels = next(iter(labelled.items()))
     aligners: dict[int, Callable[[Array], Array]] = {}
-    for index, own in labelled.items():
+    for index, written in labelled.items():
+        own = _respelled(written, labels)
+        gives_names = types[index].datatype == "BYTES" and types[index].shape[-1:] != (len(own),)
+        if gives_names and own != written:
+            spelling = {old.encode(): new.encode() for old, new in zip(written, own, strict=True)}
+            aligners[index] = partial(_rename, spelling)
         if own == labels:
             continue
         pair = f"{names[lead]!r} and {names[index]!r}"
@@ -116,8 +122,8 @@ def _align(
             raise LoadError(
                 f"{pair} list their labels differently, and repeat one, so they cannot be aligned"
             )
-        if types[index].datatype == "BYTES" and types[index].shape[-1:] != (len(own),):
-            continue  # it gives the names themselves
+        if gives_names:
+            continue
         if unlabelled := [names[other] for other in types if other not in labelled]:
             raise LoadError(
                 f"{pair} list their labels differently, so give {listed(unlabelled)} `labels` too"
@@ -133,6 +139,21 @@ def _align(
             place = {label: at for at, label in enumerate(labels)}
             aligners[index] = partial(_renumber, np.array([place[label] for label in own]))
     return labels, aligners
+
+
+def _respelled(own: tuple[str, ...], labels: tuple[str, ...]) -> tuple[str, ...]:
+    """`own`, spelled as in `labels` where they differ only in case. Classes such as a and A stay apart."""
+    exact = set(labels)
+    if set(own) == exact:
+        return own
+    if [label.casefold() for label in own] == [label.casefold() for label in labels]:
+        return labels
+    spelling = {label.casefold(): label for label in labels}
+    return tuple(label if label in exact else spelling.get(label.casefold(), label) for label in own)
+
+
+def _rename(spelling: Mapping[bytes, bytes], names: Array) -> Array:
+    return strings([spelling.get(name, name) for name in names.flat], names.shape)
 
 
 def _reorder(order: Array, scores: Array) -> Array:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.labels import labels_of
+from ensemble_runtime.models.scores import check_activations, with_activation
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.spec.model import Model, Tensor
 
@@ -37,6 +39,7 @@ def _checked(signature: Signature) -> Signature:
                 f"output {tensor.name!r} is {tensor}, but `batch` must stand in some input and in every "
                 "output, or nowhere; give their shapes under `inputs` and `outputs`"
             )
+    check_activations(signature)
     return signature
 
 
@@ -115,7 +118,7 @@ def _amend_all(role: str, found: Sequence[TensorType], written: Sequence[Tensor]
 
 def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
     shape = found.shape if written.shape is None else tuple(written.shape)
-    labels = tuple(written.labels) if written.labels else found.labels
+    labels = labels_of(written, found.labels)
     tensor = TensorType(
         written.name,
         written.datatype or found.datatype,
@@ -123,6 +126,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         found.pad_value if written.pad_value is None else written.pad_value,
         found.default if written.default is None else written.default,
         labels,
+        holds=found.holds,
     )
     fits = len(shape) == len(found.shape) and all(
         theirs in (ours, ANY) or isinstance(theirs, str) or ours == BATCH
@@ -132,7 +136,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         raise LoadError(f"{role} {written.name!r} is {tensor} in the manifest, but {found} in the artifact")
     if labels and shape and isinstance(shape[-1], int) and shape[-1] not in (ANY, len(labels)):
         raise LoadError(f"{role} {written.name!r} is {tensor}, but has {len(labels)} labels")
-    return tensor
+    return with_activation(tensor, written)
 
 
 def _follow_renames(found: Signature, amended: Signature) -> Signature:

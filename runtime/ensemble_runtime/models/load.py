@@ -18,6 +18,7 @@ from ensemble_runtime.models.format import Setup, bucket
 from ensemble_runtime.models.passes import Passes, describe, repeated, size_of
 from ensemble_runtime.models.probe import probe
 from ensemble_runtime.models.runner import Runner
+from ensemble_runtime.models.scores import with_observed_scores
 from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.model import Model
@@ -105,6 +106,7 @@ def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.Abstrac
 
     max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
     signature, example = probe(model.name, loaded, run, max_rows)
+    signature = with_observed_scores(signature, [run(example)] if example else [])
     work.serve_as(signature)
     if loaded.on_unbatched and not signature.batched:
         loaded.on_unbatched()

@@ -14,6 +14,7 @@ from ensemble_runtime.errors import InvalidError, ModelError, ServingError
 from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.calling import SignatureError, arrays
 from ensemble_runtime.models.format import Loaded
+from ensemble_runtime.models.scores import activated
 from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
 from ensemble_runtime.tensors import Tensors
 
@@ -105,9 +106,9 @@ class Passes:
             as_is = self.loaded.isolated and isinstance(result, dict)
             outputs: Tensors = result if as_is else arrays(result, self.signature.outputs)  # type: ignore[assignment]
             self.signature.check_outputs(outputs, sizes)
+            return activated(self.signature, outputs)
         except ModelError as error:
             raise SignatureError(str(error)) from None
-        return outputs
 
     def _filled(self, inputs: Tensors, sizes: Sizes, least: int) -> Tensors:
         rows = sizes[BATCH]

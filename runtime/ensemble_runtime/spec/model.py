@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.spec.fields import (
@@ -18,6 +18,14 @@ from ensemble_runtime.spec.pod import PodSettings
 
 Format = Literal["pt2", "torchscript", "onnx", "keras", "huggingface", "python"]
 Convention = Literal["keywords", "positional", "dict", "list"]
+LabelList = Annotated[list[str], Field(min_length=1, max_length=100_000)]
+LabelMap = Annotated[dict[str, str], Field(min_length=1, max_length=100_000)]
+
+
+def _one_form(labels: object) -> object:
+    """Check only the form that was written, or a fault in a list would be reported as "not a map"."""
+    form = LabelMap if isinstance(labels, dict) else LabelList
+    return None if labels is None else TypeAdapter(form).validate_python(labels, strict=True)
 
 
 class Tensor(Section):
@@ -34,8 +42,12 @@ class Tensor(Section):
     """Pad this input's named sizes with this value, so that different sizes share a batch."""
     default: Scalar | None = None
     """The value of a scalar input that the request leaves out."""
-    labels: Annotated[list[str], Field(min_length=1, max_length=100_000)] | None = None
-    """The class names along an output's last axis."""
+    labels: Annotated[LabelList | LabelMap | None, BeforeValidator(_one_form)] = None
+    """An output's class names: a list in the order of its last axis, or a map from the artifact's own
+    names to new ones."""
+    activation: Literal["softmax", "sigmoid", "none"] | None = None
+    """Turn an output's logits into probabilities, with `softmax` along the last axis or `sigmoid` of each
+    value. `none` changes nothing, and lets the output be combined with any other."""
 
 
 class Batching(Section):
@@ -72,7 +84,7 @@ class Model(PodSettings):
     """Python: the function or class to call, as `name` or `file.py:name`; `predict` by default."""
     options: dict[str, Any] = {}
     """Keywords for a Python class or a built-in model, or settings of the format."""
-    task: Literal["classify", "embed", "raw"] | None = None
+    task: Literal["classify", "embed", "rerank", "raw"] | None = None
     """Hugging Face: what to serve; inferred from the model."""
     inputs: Annotated[list[Tensor], Field(max_length=256)] = []
     """The inputs; read from the artifact where it has them."""

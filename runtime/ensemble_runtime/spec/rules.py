@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ensemble_runtime.scalars import as_padding, fits
+from ensemble_runtime.spec.activation import activation_problem
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.problems import Location, Problem, choices
@@ -86,6 +87,7 @@ def _signature(at: Location, model: Model) -> Iterator[Problem]:
         for index, tensor in enumerate(tensors):
             here = (*at, role, index)
             yield from _tensor(here, tensor, role)
+            yield from _scores(here, tensor, role, model)
             if model.is_python and (tensor.datatype is None or tensor.shape is None):
                 yield Problem(here, "a Python model's tensors each need `datatype` and `shape`")
             elif model.is_python and role == "outputs" and batched != ("batch" in (tensor.shape or ())):
@@ -113,9 +115,26 @@ def _tensor(at: Location, tensor: Tensor, role: str) -> Iterator[Problem]:
             yield Problem((*at, "padValue"), "only inputs are padded; outputs are trimmed by their shape")
         elif tensor.shape is not None and not any(isinstance(d, str) and d != "batch" for d in shape):
             yield Problem((*at, "padValue"), "name the size to pad in `shape`, as in [batch, length]")
-    if tensor.labels and shape and isinstance(shape[-1], int) and shape[-1] not in (-1, len(tensor.labels)):
-        message = f"there are {len(tensor.labels)} labels, but the last axis has {shape[-1]} places"
+
+
+def _scores(at: Location, tensor: Tensor, role: str, model: Model) -> Iterator[Problem]:
+    width = tensor.shape[-1] if tensor.shape else -1
+    if isinstance(tensor.labels, list) and isinstance(width, int) and width not in (-1, len(tensor.labels)):
+        message = f"there are {len(tensor.labels)} labels, but the last axis has {width} places"
         yield Problem((*at, "labels"), message)
+    if isinstance(tensor.labels, dict) and model.is_python:
+        message = "a Python model has no class names to rename; list them in the order of the columns"
+        yield Problem((*at, "labels"), message)
+    if tensor.activation and role == "inputs":
+        yield Problem((*at, "activation"), "only outputs have an activation; move it to `outputs`")
+    elif problem := activation_problem(
+        tensor.activation,
+        datatype=tensor.datatype,
+        shape=tensor.shape,
+        padded=(),  # known once the model is loaded
+        labelled=bool(tensor.labels) or not model.is_python,  # an artifact may have labels of its own
+    ):
+        yield Problem((*at, "activation"), problem)
 
 
 def _scale(at: Location, pod: PodSettings) -> Iterator[Problem]:
