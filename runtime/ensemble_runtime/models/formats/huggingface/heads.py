@@ -8,7 +8,7 @@ import torch
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.formats.huggingface.repository import Repository
 from ensemble_runtime.models.torch_host import Function
-from ensemble_runtime.signature import ANY, BATCH, TensorType
+from ensemble_runtime.signature import ANY, BATCH, Holds, TensorType
 
 # By the names in a sentence-transformers repository. Texts are padded on the right.
 _POOLING: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -28,7 +28,8 @@ def classify(repository: Repository) -> tuple[Function, TensorType]:
         logits = repository.tensors(values)["logits"].float()
         return logits if problem == "regression" else logits.sigmoid() if independent else logits.softmax(-1)
 
-    return function, TensorType("probs", "FP32", (BATCH, len(labels)), labels=labels)
+    holds: Holds = "logits" if problem == "regression" else "probabilities"
+    return function, TensorType("probs", "FP32", (BATCH, len(labels)), labels=labels, holds=holds)
 
 
 def embed(repository: Repository) -> tuple[Function, TensorType]:
