@@ -1,12 +1,11 @@
 """One batch: the parts of calls that it is made of, and what each of them gets of its result."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ensemble_runtime import tracing
-from ensemble_runtime.batching import rows
+from ensemble_runtime.batching import padding, rows
 from ensemble_runtime.batching.policy import Waiting
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import Signature
@@ -61,17 +60,18 @@ class Batch:
 
     def inputs(self, signature: Signature) -> Tensors:
         types, dims = signature.inputs, signature.padded_dims
-        self.padded = {d: max(part[0].layout.padded[i] for part in self.parts) for i, d in enumerate(dims)}
+        self.padded = {dim: max(part[0].layout.sizes[dim] for part in self.parts) for dim in dims}
         tensors = [
             entry.inputs if stop - start == entry.rows else rows.take(types, entry.inputs, start, stop)
             for entry, start, stop in self.parts
         ]
         return rows.merge(types, tensors, self.padded)
 
-    def positions(self) -> tuple[int, int]:
+    def positions(self, signature: Signature) -> tuple[int, int]:
         """Along the padded sizes: in all, and of padding."""
-        total = self.count() * math.prod(self.padded.values())
-        return total, total - sum((entry.length or 0) * (stop - start) for entry, start, stop in self.parts)
+        total = self.count() * padding.positions(padding.extent_of(signature, self.padded))
+        real = sum(padding.positions(entry.extent) * (stop - start) for entry, start, stop in self.parts)
+        return total, total - real
 
     def results(self, signature: Signature, outputs: Tensors) -> Iterator[tuple[Entry, Tensors]]:
         """The calls that these outputs complete, each with all of its own."""

@@ -15,6 +15,7 @@ from ensemble_runtime import metrics, tracing
 from ensemble_runtime.batching import rows
 from ensemble_runtime.batching.batch import Batch, Entry
 from ensemble_runtime.batching.flow import Flow
+from ensemble_runtime.batching.padding import FURTHER_GROWTH, MOST_GROWTH
 from ensemble_runtime.batching.policy import Policy, Queue
 from ensemble_runtime.errors import (
     DeadlineError,
@@ -72,9 +73,20 @@ class Batcher:
             rank = 0
         else:
             self.flow.admit(layout.rows, rank, call.deadline - now, len(self._running))
-        key = answer if call.suspect else (layout.key, call.outputs)
-        length = layout.length if layout.padded else None
-        entry = Entry(layout.rows, key, length, rank, now, 0, call.callers > 1, inputs, call, layout, answer)
+        entry = Entry(
+            rows=layout.rows,
+            key=answer if call.suspect else (layout.key, call.outputs),
+            extent=layout.extent,
+            growth=MOST_GROWTH if call.retry else FURTHER_GROWTH,
+            rank=rank,
+            arrived=now,
+            taken=0,
+            keeps_place=call.callers > 1,
+            inputs=inputs,
+            call=call,
+            layout=layout,
+            answer=answer,
+        )
         if call.span is not None:
             entry.span = tracing.child(f"queue {self.name}", call.span)
             tracing.end_with(entry.span, answer)
@@ -191,7 +203,7 @@ class Batcher:
 
     def _account(self, batch: Batch, count: int) -> None:
         if batch.padded:
-            positions, padding = batch.positions()
+            positions, padding = batch.positions(self.signature)
             metrics.ELEMENTS.labels(self.name).inc(positions)
             metrics.PADDING.labels(self.name).inc(padding)
             self._pace.cost(positions, batch.call.seconds)

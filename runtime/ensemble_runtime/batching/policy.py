@@ -6,12 +6,14 @@ it. A call that does not fit is sliced, and what is left of it goes to the back,
 
 import itertools
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-# How many batches' worth of waiting calls are searched for rows of a similar length.
+from ensemble_runtime.batching.padding import Extent, Padding, covering, positions
+
+# How many batches' worth of waiting calls are searched for rows of a similar shape.
 _LOOK_AHEAD = 8
 # Padding that is accepted even where a pass costs nothing, as a share of the real positions.
 _FREE_PADDING = 0.03
@@ -27,7 +29,8 @@ class Policy(NamedTuple):
 class Waiting:
     rows: int
     key: Hashable
-    length: int | None  # None where nothing is padded
+    extent: Extent
+    growth: float  # how many times larger padding may make its rows
     rank: float  # lower goes first
     arrived: float
     taken: int
@@ -90,7 +93,7 @@ class Queue(Generic[W]):
         line: Iterable[W] = self._by_key[head.key]
         if len(self._by_rank) > 1:
             line = sorted(line, key=lambda call: call.rank)
-        if head.length is not None:
+        if head.extent:
             line = _similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead)
         batch = []
         for call in line:
@@ -120,27 +123,44 @@ class Queue(Generic[W]):
 
 
 def _similar(head: W, line: Iterable[W], room: int, overhead: float) -> list[W]:
-    """`head`, then its neighbours in length, the cheaper first, for as long as the padding pays."""
-    own = head.length or 0
-    others = [(call.length or 0, call) for call in line if call is not head]
-    # Each side is in reverse, so that pop() gives the nearest length, and among equals the earliest call.
-    shorter = sorted((pair for pair in reversed(others) if pair[0] <= own), key=lambda pair: pair[0])
-    longer = sorted((pair for pair in reversed(others) if pair[0] > own), key=lambda pair: -pair[0])
-    chosen, rows, longest = [head], min(head.rows - head.taken, room), own
-    real = rows * own
-    while rows < room:
-        best, side = math.inf, shorter
-        for candidates in (shorter, longer):
-            if candidates:
-                length, call = candidates[-1]
-                more = min(call.rows - call.taken, room - rows)
-                waste = (rows + more) * max(longest, length) - real - more * length
-                if waste < best:
-                    best, side = waste, candidates
-        if best > overhead / 2 + _FREE_PADDING * real:
+    """`head`, then the calls nearest to it in shape, the cheaper first, for as long as the padding pays."""
+    others = [call for call in line if call is not head]
+    if all(call.extent == head.extent for call in others):
+        return [head, *others]
+    chosen = [head]
+    batch = Padding(head.extent)
+    batch.add(head.extent, min(head.rows - head.taken, room), head.growth)
+    sides = _by_distance(head.extent, others)
+    while free := room - batch.rows:
+        least, best = math.inf, None
+        for side in filter(None, sides):
+            call = side[-1]
+            waste = batch.waste_with(call.extent, min(call.rows - call.taken, free), call.growth)
+            if waste < least:
+                least, best = waste, side
+        if best is None or least > overhead / 2 + _FREE_PADDING * batch.real:
             break
-        length, call = side.pop()
-        more = min(call.rows - call.taken, room - rows)
+        call = best.pop()
+        batch.add(call.extent, min(call.rows - call.taken, free), call.growth)
         chosen.append(call)
-        rows, real, longest = rows + more, real + more * length, max(longest, length)
     return chosen
+
+
+def _by_distance(own: Extent, calls: list[W]) -> tuple[list[W], list[W]]:
+    """The calls that fit within this extent, and those that would enlarge it.
+
+    Each list is in reverse, so that pop() gives the nearest shape, and among equals the earliest call.
+    """
+    by_extent: defaultdict[Extent, list[W]] = defaultdict(list)
+    for call in reversed(calls):
+        by_extent[call.extent].append(call)
+
+    def padding_of_a_pair(extent: Extent) -> int:
+        return 2 * positions(covering(own, extent)) - positions(own) - positions(extent)
+
+    within: list[W] = []
+    beyond: list[W] = []
+    for extent in sorted(by_extent, key=padding_of_a_pair, reverse=True):
+        side = within if covering(own, extent) == own else beyond
+        side += by_extent[extent]
+    return within, beyond

@@ -1,11 +1,11 @@
 """Pure functions on rows: which calls may share a batch, and how to merge, pad, slice and trim them."""
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ensemble_runtime.batching.padding import Extent, extent_of
 from ensemble_runtime.errors import ModelError, TooLargeError
 from ensemble_runtime.limits import ROWS
 from ensemble_runtime.scalars import as_padding
@@ -19,13 +19,8 @@ _KNOWN_LAYOUTS = 4096
 class Layout(NamedTuple):
     rows: int
     key: Hashable  # calls with equal keys may share a batch
-    padded: tuple[int, ...]  # its size along each of the signature's padded dimensions
+    extent: Extent
     sizes: Sizes
-
-    @property
-    def length(self) -> int:
-        """Positions in a row, the unit in which padding is counted."""
-        return math.prod(self.padded)
 
 
 def layout_of(signature: Signature, inputs: Tensors) -> Layout:
@@ -45,7 +40,7 @@ def layout_of(signature: Signature, inputs: Tensors) -> Layout:
             key.append((array.shape, bytes(to_bytes(array))))
         else:
             key.append(tuple(n for dim, n in zip(tensor.shape, array.shape, strict=True) if dim not in free))
-    return Layout(sizes[BATCH], tuple(key), tuple(sizes[dim] for dim in signature.padded_dims), sizes)
+    return Layout(sizes[BATCH], tuple(key), extent_of(signature, sizes), sizes)
 
 
 class Layouts:
