@@ -18,8 +18,7 @@ class Entry(Waiting):
     call: Call
     layout: rows.Layout
     answer: Answer
-    slices: dict[int, Tensors] | None = None  # answered so far, by first row
-    answered: int = 0
+    assembly: rows.Assembly | None = None  # of its outputs, if it is sliced
     span: Any = None
 
 
@@ -85,10 +84,9 @@ class Batch:
             if self.padded and not alone:
                 own = rows.trim(types, own, {dim: entry.layout.sizes[dim] for dim in self.padded})
             if stop - start < entry.rows:
-                entry.slices = entry.slices or {}
-                entry.answered += 0 if start in entry.slices else stop - start
-                entry.slices[start] = own
-                if entry.answered < entry.rows:
+                entry.assembly = entry.assembly or rows.Assembly(types, entry.rows)
+                entry.assembly.add(own, start, stop)
+                if entry.assembly.missing:
                     continue
-                own = rows.join(types, entry.slices)
+                own = entry.assembly.outputs
             yield entry, own

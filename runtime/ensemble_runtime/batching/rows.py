@@ -122,6 +122,36 @@ def join(types: Iterable[TensorType], slices: Mapping[int, Tensors]) -> Tensors:
         ) from None
 
 
+class Assembly:
+    """A sliced call's outputs. Each slice is copied in as it comes, so no long copy holds up the loop."""
+
+    def __init__(self, types: Sequence[TensorType], count: int) -> None:
+        self.outputs: Tensors = {}
+        self.missing = count  # rows
+        self._types = types
+        self._count = count
+        self._starts: set[int] = set()  # a slice comes twice if its batch is retried
+
+    def add(self, outputs: Tensors, start: int, stop: int) -> None:
+        for tensor in self._types:
+            if tensor.name in outputs and tensor.name not in self.outputs:
+                array = outputs[tensor.name]
+                shape = [
+                    self._count if d == BATCH else n for d, n in zip(tensor.shape, array.shape, strict=True)
+                ]
+                self.outputs[tensor.name] = np.empty(shape, array.dtype)
+        for name, place in take(self._types, self.outputs, start, stop).items():
+            if outputs[name].shape != place.shape:
+                raise ModelError(
+                    f"the outputs for different slices of the rows do not fit together: {name!r} is "
+                    f"{list(outputs[name].shape)}, where {list(place.shape)} was expected"
+                )
+            place[...] = outputs[name]
+        if start not in self._starts:
+            self._starts.add(start)
+            self.missing -= stop - start
+
+
 def empty(types: Iterable[TensorType], sizes: Mapping[str, int]) -> Tensors:
     """The outputs for no rows. A size that no input gives is zero too."""
     return {
