@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from ensemblectl.calling.answers import readable
 from ensemblectl.main import main
 from tests.protocol.zoo import zoo
 from tests.serving import ensemblectl, serve
@@ -40,6 +41,21 @@ def test_the_command_that_run_suggests_works(served):
 
 def test_the_servers_own_url_calls_the_ensemble_and_labelled_scores_are_ranked(infer):
     assert infer(None, "x=1,3,2", "--top", "2").stdout == "y  FP32 [1, 3]\n    6.0000  dog\n    4.0000  owl\n"
+
+
+@pytest.mark.parametrize(
+    ("shape", "array", "shown"),
+    [
+        ([-1], [2, 0, 0], ["['owl' 'cat' 'cat']"]),  # as many rows as classes
+        ([-1], [1, -100], ["['dog' -100]"]),
+        ([-1, -1], [[2, 1, 0]], ["[['owl' 'dog' 'cat']]"]),
+        ([-1, 3], [[2, 9, 0]], ["9.0000  dog"]),
+    ],
+)
+def test_class_numbers_are_shown_by_name_and_integer_scores_are_ranked(shape, array, shown):
+    metadata = {"outputs": [{"name": "y", "shape": shape, "labels": ["cat", "dog", "owl"]}]}
+    lines = readable({"y": np.array(array)}, metadata, 1).splitlines()
+    assert [line.strip() for line in lines[1:]] == shown
 
 
 def test_a_large_output_is_a_short_table(infer):

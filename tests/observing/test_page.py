@@ -17,7 +17,7 @@ import numpy as np
 def predict(image, pixels, ids, scale, **named):
     [texts] = named.values()
     return {"facts": np.array([len(image[0]), pixels.size, ids[0, 0]]), "echo": texts,
-            "scores": np.float32([[0.25, 0.75]]) * scale}
+            "scores": np.float32([[0.25, 0.75]]) * scale, "classes": np.array([1, 0])}
 """
 
 
@@ -44,9 +44,11 @@ def ensemble():
 def awkward():
     """Every kind of input, and markup wherever a manifest allows it."""
     inputs = {"image": "BYTES n", "pixels": "FP16 n 64 64", "ids": "INT64 n 1", NAME: "BYTES n"}
-    model = python_model("m", INSPECT, inputs, {"facts": "INT64 3", "echo": "BYTES n", "scores": "FP32 n 2"})
+    outputs = {"facts": "INT64 3", "echo": "BYTES n", "scores": "FP32 n 2", "classes": "INT64 count"}
+    model = python_model("m", INSPECT, inputs, outputs)
     model["inputs"].append({"name": "scale", "datatype": "FP32", "shape": [], "default": 2})
     model["outputs"][2]["labels"] = ["plain", MARKUP]
+    model["outputs"][3]["labels"] = ["cat", "dog"]
     with serve(service({"models": [model]})) as served:
         yield served
 
@@ -141,6 +143,7 @@ def test_the_form_sends_files_text_and_whole_integers_and_shows_markup_as_text(t
         "1024, 4096, 9007199254740993",
         f"é{MARKUP}",
         f"{MARKUP} 1.5, plain 0.5",
+        "dog, cat",
     ]
     assert tab.run("[document.title, document.querySelectorAll('img, #use b').length]") == ["test", 0]
     assert not tab.seen("Runtime.exceptionThrown") and not tab.seen("Log.entryAdded")

@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,18 @@ _MOST_ROWS = 20
 
 
 def readable(outputs: Tensors, metadata: Metadata, top: int) -> str:
-    labels = {tensor["name"]: tensor.get("labels") for tensor in metadata["outputs"]}
+    described = {tensor["name"]: tensor for tensor in metadata["outputs"]}
     lines = []
     for name, array in outputs.items():
         lines.append(f"{name}  {DATATYPES[array.dtype]} {list(array.shape)}")
-        names, array = labels.get(name), _portable(array)
-        if names and array.dtype.kind in "iuf" and array.shape[-1:] == (len(names),):
-            lines += _top_labels(array.reshape(-1, len(names)), names, top)
+        tensor = described.get(name, {})
+        labels = tensor.get("labels")
+        array = _portable(array)
+        if labels and _holds_scores(tensor, array):
+            lines += _top_labels(array.reshape(-1, len(labels)), labels, top)
+        elif labels and array.dtype.kind in "iu":
+            table = np.array2string(array, 100, threshold=200, formatter={"int": partial(_class, labels)})
+            lines += [f"  {line}" for line in table.splitlines()]
         else:
             table = np.array2string(array, 100, 4, threshold=200, formatter={"object": _text})
             lines += [f"  {line}" for line in table.splitlines()]
@@ -63,6 +69,22 @@ def _fixed_width(name: str, array: Array) -> Array:
 
 def _portable(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
+
+
+def _holds_scores(tensor: Metadata, array: Array) -> bool:
+    """By the declared shape, since there may happen to be as many rows or tokens as there are classes."""
+    classes = len(tensor["labels"])
+    if array.dtype.kind in "iu":
+        return bool(tensor["shape"][-1:] == [classes])
+    return (
+        array.dtype.kind == "f"
+        and array.shape[-1:] == (classes,)
+        and tensor.get("batch_axis") != array.ndim - 1
+    )
+
+
+def _class(labels: Sequence[str], number: int) -> str:
+    return repr(labels[number]) if 0 <= number < len(labels) else str(number)
 
 
 def _top_labels(rows: Array, labels: Sequence[str], top: int) -> Iterator[str]:

@@ -49,11 +49,15 @@ function requestFrom(fields) {
   };
 }
 
-function showOutput({ name, datatype, shape, data }, labels) {
-  const shown = (value) => (datatype.includes("F") ? Number(Number(value).toPrecision(5)) : value);
-  let lines = [data.slice(0, MOST_SHOWN.values).map(shown).join(", ")];
+function showOutput({ name, datatype, shape, data }, { labels, last } = {}) {
+  const isFloat = datatype.includes("F");
+  const shown = (value) => (isFloat ? Number(Number(value).toPrecision(5)) : value);
+  // Integers with labels are class numbers, unless their last axis is declared to hold the classes.
+  const named = (value) => (datatype.includes("INT") && labels?.[value]) || shown(value);
+  const hasClassAxis = isFloat ? last !== "batch" : last === labels?.length;
+  let lines = [data.slice(0, MOST_SHOWN.values).map(named).join(", ")];
   let whole = data.length <= MOST_SHOWN.values;
-  if (labels && labels.length === shape.at(-1) && datatype !== "BYTES") {
+  if (labels && hasClassAxis && labels.length === shape.at(-1) && datatype !== "BYTES") {
     const rows = data.length / labels.length;
     whole = rows <= MOST_SHOWN.rows;
     lines = Array.from({ length: Math.min(rows, MOST_SHOWN.rows) }, (_, row) =>
@@ -80,9 +84,9 @@ function drawForm(service, call) {
       const started = performance.now();
       const { outputs, parameters } = await call(`v2/models/${service.name}/infer`, requestFrom(fields));
       const without = parameters.missing_members ? `, without ${parameters.missing_members}` : "";
-      const labelsOf = (name) => service.outputs.find((output) => output.name === name)?.labels;
+      const described = (name) => service.outputs.find((output) => output.name === name);
       $("answer").replaceChildren(
-        ...outputs.map((output) => showOutput(output, labelsOf(output.name))),
+        ...outputs.map((output) => showOutput(output, described(output.name))),
         make("small", "", `Answered in ${duration((performance.now() - started) / 1000)}${without}`),
       );
     } catch (error) {

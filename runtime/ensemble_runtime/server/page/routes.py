@@ -41,9 +41,7 @@ class Page:
         if endpoint := pod.endpoints.get(pod.config.service):
             signature = endpoint.signature
             described["inputs"] = [_input(tensor) for tensor in signature.inputs]
-            described["outputs"] = [
-                {"name": t.name, "type": str(t), "labels": t.labels} for t in signature.outputs
-            ]
+            described["outputs"] = [_output(tensor) for tensor in signature.outputs]
             described["curl"] = example.curl(signature, pod.keys.required)
         return _json(described)
 
@@ -68,6 +66,11 @@ def _input(tensor: TensorType) -> dict[str, Any]:
         "bytes": example.example_bytes(tensor),
         "image": example.is_image(tensor),
     }
+
+
+def _output(tensor: TensorType) -> dict[str, Any]:
+    last = tensor.shape[-1] if tensor.shape else None
+    return {"name": tensor.name, "type": str(tensor), "labels": tensor.labels, "last": last}
 
 
 def _json(value: object) -> web.Response:
