@@ -1,8 +1,9 @@
 """Where a tensor's rows are, and what shape it has when there are none."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from ensemble_runtime.signature import ANY, BATCH, TensorType
+from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 
 ROWS = "rows"  # what `batch` becomes in a model that is served unbatched
@@ -22,6 +23,18 @@ def row_axis(tensor: TensorType) -> int | None:
 def has_columns(tensor: TensorType) -> bool:
     """Whether there is a last axis that may hold classes or features."""
     return bool(tensor.shape) and named_axis(tensor) != len(tensor.shape) - 1
+
+
+def with_rows_named(signature: Signature, output: TensorType) -> TensorType:
+    """Mark one value a row, as in [n, 4] -> [n], so that the rows are not mistaken for columns."""
+    if output.wire_shape != [ANY] or named_axis(output) is not None:
+        return output
+    for tensor in signature.inputs:
+        # An unnamed size is taken to be the input's only if the input has no other that is free.
+        is_same_size = output.shape[0] != ANY or tensor.wire_shape.count(ANY) == 1
+        if len(tensor.shape) > 1 and tensor.shape[0] == output.shape[0] and is_same_size:
+            return replace(output, shape=(ROWS,))
+    return output
 
 
 def fit_empty(types: Iterable[TensorType], tensors: Tensors) -> Tensors:

@@ -8,7 +8,8 @@ from ensemble_runtime.errors import InvalidError, LoadError, ModelError, Serving
 from ensemble_runtime.graph.axes import named_axis, row_axis
 from ensemble_runtime.graph.nodes import Condition, Joint, Partial, Wire
 from ensemble_runtime.graph.scales import check_threshold
-from ensemble_runtime.signature import ANY, TensorType
+from ensemble_runtime.signature import ANY, Signature, TensorType
+from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.spec.step import When
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar
 
@@ -45,6 +46,19 @@ def condition_of(when: When, wire: Wire, tensor: TensorType, inputs: Sequence[Te
     except InvalidError:
         raise LoadError(f"{when.tensor!r} is {tensor}, so it can never equal {when.equals!r}") from None
     return Condition(wire, axis, lambda rows: (rows == value).all(within_rows(rows)), cut)
+
+
+def check_fixed_rows(when: Condition, signature: Signature) -> None:
+    """A model that was exported for exactly so many rows cannot take just the matching ones."""
+    if when.axis is None or when.cut or when.wire.step == REQUEST:  # a request may bring one value for all
+        return
+    for tensor in signature.inputs:
+        rows = tensor.shape[:1]
+        if len(tensor.shape) > 1 and rows != (1,) and all(t.shape[:1] == rows for t in signature.outputs):
+            raise LoadError(
+                f"`when` picks some rows, but input {tensor.name!r} is {tensor}, always {rows[0]} of them. "
+                "Export the model with a free first size, or write `batch` there if its rows are independent"
+            )
 
 
 def _row_axes(inputs: Sequence[TensorType]) -> dict[str, int]:

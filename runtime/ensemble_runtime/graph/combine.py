@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from ensemble_runtime.signature import ANY, Dim, TensorType
 from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, strings
 
 Arrays = dict[int, Array]
+
+_BLOCK_ELEMENTS = 2**16
 
 
 def joint_of(
@@ -55,12 +58,32 @@ def joint_of(
     def join(arrays: Arrays) -> Array:
         if len({a.shape[: a.ndim - ignored] for a in arrays.values()}) > 1:
             arrays = _alike_if_empty(arrays, names, axis, ignored)
+        some = next(iter(arrays.values()))
+        if some.size > _BLOCK_ELEMENTS and method in ("mean", "median", "vote"):
+            return _in_blocks(join_block, arrays, dtype, whole_rows=on_last_axis or bool(aligners))
+        return join_block(arrays)
+
+    def join_block(arrays: Arrays) -> Array:
         if aligners:
             arrays = {index: align(index, array) for index, array in arrays.items()}
         return np.asarray(compute(arrays, weights), dtype)
 
     tensors = [types[index].name if index in types else None for index in range(len(names))]
     return Joint(result, axis, tensors, join, align)
+
+
+def _in_blocks(
+    join: Callable[[Arrays], Array], arrays: Arrays, dtype: np.dtype[Any], whole_rows: bool
+) -> Array:
+    """A block at a time, which bounds the temporary arrays and how long NumPy holds the GIL for strings."""
+    shape = next(iter(arrays.values())).shape
+    flat = {index: a.reshape(-1, shape[-1]) if whole_rows else a.ravel() for index, a in arrays.items()}
+    count = max(_BLOCK_ELEMENTS // shape[-1], 1) if whole_rows else _BLOCK_ELEMENTS
+    result = np.empty(next(iter(flat.values())).shape, dtype)
+    for start in range(0, len(result), count):
+        block = slice(start, start + count)
+        result[block] = join({index: array[block] for index, array in flat.items()})
+    return result.reshape(shape)
 
 
 def _alike_if_empty(arrays: Arrays, names: Sequence[str], axis: int | None, ignored: int) -> Arrays:

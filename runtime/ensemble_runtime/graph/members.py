@@ -1,5 +1,6 @@
 """A combine step at run time: whether enough members have answered, and what they make together."""
 
+import asyncio
 from collections.abc import Mapping
 
 from ensemble_runtime import metrics
@@ -10,11 +11,18 @@ from ensemble_runtime.graph.watch import Watch
 from ensemble_runtime.servable import Call
 from ensemble_runtime.tensors import Array, Tensors
 
+# Members with more elements than this in all are combined on a thread. A median of them takes milliseconds.
+_LONG_ELEMENTS = 2**19
+_STRING_COST = 8  # in numbers, since Python compares each
+
 
 def gather(
     node: CombineNode, results: Mapping[str, Result], late: bool, call: Call, watch: Watch
-) -> Result | None:
-    """The step's result, or None while it must wait. Once it is `late`, silence counts as failure."""
+) -> Result | asyncio.Future[Result] | None:
+    """The step's result, its future if that takes long, or None while it must wait for members.
+
+    Once the step is `late`, silence counts as failure.
+    """
     matched = None
     if node.when:
         step, tensor = node.when.wire
@@ -50,13 +58,38 @@ def gather(
     if waiting:
         return None
 
+    for index in failed:
+        metrics.ABSENT.labels(node.name, node.members[index]).inc(call.callers)
+        call.missing = {*call.missing, node.members[index]}
+    if _is_long(node, answered):
+        return asyncio.get_running_loop().run_in_executor(
+            None, _combine, node, answered, failure, matched, watch
+        )
+    return _combine(node, answered, failure, matched, watch)
+
+
+def _is_long(node: CombineNode, answered: dict[int, Tensors | Partial]) -> bool:
+    cost = 0
+    for joint in node.joints:
+        for index, result in answered.items():
+            tensors = result.tensors if isinstance(result, Partial) else result
+            if (array := tensors.get(joint.tensors[index] or "")) is not None:
+                cost += array.size * _STRING_COST if array.dtype.hasobject else array.size
+    return cost > _LONG_ELEMENTS and node.method != "all"
+
+
+def _combine(
+    node: CombineNode,
+    answered: dict[int, Tensors | Partial],
+    failure: ServingError | None,
+    matched: Array | None,
+    watch: Watch,
+) -> Result:
+    combined: Tensors
     if node.method == "fallback":
         combined = {joint.type.name: cascade.fall_back(joint, answered, failure) for joint in node.joints}
     else:
         combined = _join(node, answered, matched, watch)
-    for index in failed:
-        metrics.ABSENT.labels(node.name, node.members[index]).inc(call.callers)
-        call.missing = {*call.missing, node.members[index]}
     return combined if matched is None or matched.all() else Partial(matched, combined)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ensemble_runtime.errors import InvalidError, LoadError, listed
 from ensemble_runtime.graph import cascade
+from ensemble_runtime.graph.axes import with_rows_named
 from ensemble_runtime.graph.combine import common_shape, joint_of
 from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, Condition, ModelNode, Node, Wire
 from ensemble_runtime.graph.request import request_types
@@ -123,10 +124,12 @@ class _Planner:
             if given.datatype != taken.datatype or common_shape([given.shape, taken.shape]) is None:
                 raise LoadError(f"input {name!r} takes {taken}, but {'.'.join(wire)} is {given}")
         when = self._condition(step.when, model.signature.inputs)
+        if when:
+            cascade.check_fixed_rows(when, model.signature)
         wires = [*inputs.values(), *([when.wire] if when else [])]
         reads = tuple(dict.fromkeys(wire.step for wire in wires)) or (REQUEST,)
         defaults = {n: scalar(n, t.datatype, t.default) for n, t in wanted.items() if t.default is not None}
-        self.types[step.name] = {tensor.name: tensor for tensor in model.signature.outputs}
+        self.types[step.name] = {t.name: with_rows_named(model.signature, t) for t in model.signature.outputs}
         return ModelNode(step.name, reads, model, inputs, defaults, when, _timeout(step))
 
     def combine(self, step: Step, combine: Combine) -> Node:

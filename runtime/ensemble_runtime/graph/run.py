@@ -8,6 +8,7 @@ not a task for each step, because a task costs more than a small model.
 import asyncio
 import time
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Run:
     def __init__(self, route: Route, inputs: Tensors, call: Call) -> None:
         self._route, self._given, self._call = route, inputs, call
         self._results: dict[str, Result] = {}
-        self._running: dict[str, Answer] = {}
+        self._running: dict[str, asyncio.Future[Any]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         call.steps = self._running
         self.answer: Answer = asyncio.get_running_loop().create_future()
@@ -54,6 +55,7 @@ class Run:
                 self._advance(node)
 
     def _advance(self, node: Node, late: bool = False) -> None:
+        result: Result | asyncio.Future[Result] | None
         try:
             if isinstance(node, ModelNode):
                 result = self._start(node)
@@ -63,13 +65,28 @@ class Run:
                 raise UnavailableError("its model has not been reached yet")
         except Exception as error:
             result = as_serving_error(error).within(f"step {node.name!r}")
-        if result is not None:
-            early = not all(map(self._results.__contains__, node.reads))
-            if self._timers:
-                self._stop(node.name)
-            self._settle(node.name, result)
-            if early:
-                self._prune()
+        if result is None:
+            return
+        if self._timers:
+            self._stop(node.name)
+        if isinstance(result, asyncio.Future):
+            self._running[node.name] = result
+            result.add_done_callback(partial(self._combined, node))
+        else:
+            self._conclude(node, result)
+
+    def _combined(self, node: Node, work: asyncio.Future[Result]) -> None:
+        """A combine step that ran on a thread has ended."""
+        error = None if work.cancelled() else work.exception()
+        if self._running.pop(node.name, None):
+            place = f"step {node.name!r}"
+            self._conclude(node, work.result() if error is None else as_serving_error(error).within(place))
+
+    def _conclude(self, node: Node, result: Result) -> None:
+        early = not all(map(self._results.__contains__, node.reads))
+        self._settle(node.name, result)
+        if early:
+            self._prune()
 
     def _start(self, node: ModelNode) -> Result | None:
         """The step's result if that is known without its model; None while it waits or runs."""
@@ -109,7 +126,8 @@ class Run:
     def _launch(self, node: ModelNode, inputs: Tensors, matched: Array | None) -> None:
         route, outer, loop = self._route, self._call, self.answer.get_loop()
         for timed in route.clocks.get(node.name, ()):
-            if timed.timeout and timed.name not in self._timers and timed.name not in self._results:
+            begun = timed.name in self._timers or timed.name in self._running or timed.name in self._results
+            if timed.timeout and not begun:
                 self._timers[timed.name] = loop.call_later(timed.timeout, self._time_out, timed)
         call = Call(outer.deadline, outer.priority, None, outer.retry, outer.suspect, callers=outer.callers)
         if node.timeout:
