@@ -4,6 +4,7 @@ MIB = 2**20
 
 BODY_BYTES = 128 * MIB  # after decompression
 LONG_BYTES = 4 * MIB  # a longer body is read on a thread, or it would hold up other callers and probes
+LONG_STRINGS_BYTES = 128 * 1024  # the same where an input is BYTES, since each element becomes an object
 OUTLINE_BYTES = 4 * MIB  # of JSON that is not a tensor's data
 TYPED_BYTES = 32 * MIB  # of gRPC's typed `contents`, which protobuf expands many times over
 BYTES_IN_FLIGHT = 512 * MIB

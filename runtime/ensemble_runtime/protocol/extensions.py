@@ -1,30 +1,11 @@
-"""Triton's extensions that change what a tensor is: `classification`, and a body that is one raw input."""
+"""Triton's extension in which a request's body is one raw input."""
 
 import math
 
-import numpy as np
-
 from ensemble_runtime.errors import InvalidError, listed
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.signature import ANY, Signature, TensorType
-from ensemble_runtime.tensors import DTYPES, FLOATS, Array, from_bytes, strings
-
-
-def classified(tensor: TensorType, array: Array, top: int) -> Array:
-    """The largest values of each row, as `value:index[:label]`. Without `batch`, the tensor is one row."""
-    batched, labels = tensor.batch_axis is not None, tensor.labels
-    array = np.moveaxis(array, tensor.batch_axis, 0) if tensor.batch_axis is not None else array[None]
-    rows = array.reshape(len(array), math.prod(array.shape[1:]))
-    if floats := tensor.datatype in FLOATS:
-        rows = rows.astype(np.float64)
-    # ~ reverses the order of integers of either sign. Ties go to the lower index, and NaN comes last.
-    places = np.argsort(-rows if floats else ~rows, axis=1, kind="stable")[:, :top]
-    values = np.take_along_axis(rows, places, 1)
-    texts = (
-        f"{value:{'f' if floats else 'd'}}:{place}" + (f":{labels[place % len(labels)]}" if labels else "")
-        for value, place in zip(values.ravel().tolist(), places.ravel().tolist(), strict=True)
-    )
-    return strings(texts, places.shape if batched else places.shape[1:])
+from ensemble_runtime.signature import ANY, Signature
+from ensemble_runtime.tensors import DTYPES, from_bytes, strings
 
 
 def raw_request(signature: Signature, body: bytes) -> Request:

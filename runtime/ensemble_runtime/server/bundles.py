@@ -76,7 +76,7 @@ class Bundle:
         except Exception as error:
             self._fail(as_serving_error(error), exchange)
             return
-        if http_infer.is_long(response):
+        if response.is_long():
             written = http_infer.off_loop(self._bodies, write)
             written.add_done_callback(lambda _: self._deliver(written.result()))
         else:

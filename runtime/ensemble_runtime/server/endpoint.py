@@ -6,14 +6,14 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
-from ensemble_runtime import metrics, tracing
+from ensemble_runtime import limits, metrics, tracing
 from ensemble_runtime.errors import InvalidError, OverloadedError, ServingError, listed
 from ensemble_runtime.graph.door import keeps_rows, queues_of_bundles, with_door
 from ensemble_runtime.graph.graph import Graph
-from ensemble_runtime.protocol.extensions import classified
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.servable import Answer, Call, Emit
 from ensemble_runtime.server.deadlines import Deadlines
+from ensemble_runtime.server.top_classes import TopClasses
 from ensemble_runtime.tensors import Tensors, scalar
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,8 @@ class Endpoint:
         # A trace follows one request.
         self._queues = [] if tracing.is_on() else queues_of_bundles(graph, self._servable)
         self._bundles_from = 0.0
+        takes_strings = any(tensor.datatype == "BYTES" for tensor in self.signature.inputs)
+        self.long_bytes = limits.LONG_STRINGS_BYTES if takes_strings else limits.LONG_BYTES
 
     async def infer(
         self, request: Request, headers: Mapping[str, str], timeout: float | None = None
@@ -111,7 +113,12 @@ class Endpoint:
         try:
             if request.parameters or request.outputs is not None:
                 self._read_options(request, call)
+            top = self._top_classes(request) if request.outputs else None
+            if top and emit:
+                call.emit = top.before(emit)
             answer = (self.graph if emit else self._servable).infer(request.inputs, call)
+            if top:
+                answer = top.after(answer, call)
         except Exception as error:
             if callers == 1:  # or each of them is begun again
                 self._record(request, getattr(error, "kind", "model"), started, call)
@@ -171,15 +178,6 @@ class Endpoint:
                 raise InvalidError(
                     f"unknown output {listed(unknown)}; the outputs are {listed(self._outputs)}"
                 )
-            for name, own in request.outputs.items():
-                if (
-                    own
-                    and _whole(own, "classification")
-                    and self._outputs[name].datatype in ("BYTES", "BOOL")
-                ):
-                    raise InvalidError(
-                        f"output {name!r}: `classification` needs scores, but it is {self._outputs[name]}"
-                    )
             if list(request.outputs) != list(self._outputs):
                 call.outputs = tuple(request.outputs)
 
@@ -189,15 +187,15 @@ class Endpoint:
             parameters = {**parameters, "missing_members": ",".join(sorted(call.missing))}
         if call.outputs is not None:
             outputs = {name: outputs[name] for name in call.outputs if name in outputs}
-        if request.outputs is not None:
-            outputs = self._classified(request.outputs, outputs)
         return Response(self.name, outputs, parameters, request.id)
 
-    def _classified(self, wanted: Mapping[str, Parameters], outputs: Tensors) -> Tensors:
-        tops = {name: int(top) for name in outputs if (top := wanted[name].get("classification"))}
-        return outputs | {
-            name: classified(self._outputs[name], outputs[name], top) for name, top in tops.items()
-        }
+    def _top_classes(self, request: Request) -> TopClasses | None:
+        counts = [
+            (self._outputs[name], count)
+            for name, own in (request.outputs or {}).items()
+            if (count := _whole(own, "classification"))
+        ]
+        return TopClasses(counts) if counts else None
 
     def _record(self, request: Request, outcome: str, started: float, call: Call) -> None:
         now, span = time.perf_counter(), call.span

@@ -55,7 +55,10 @@ class Inference:
         with _Admission(self._pod, self._company) as admission:
             self._pod.activity.check_room(limits.REQUEST_OVERHEAD_BYTES)
             endpoint, request = await admission.admit(await read(context, self._patience))
-            return protobuf.encode_response(await endpoint.infer(request, headers, context.time_remaining()))
+            response = await endpoint.infer(request, headers, context.time_remaining())
+            if response.is_long():
+                return await asyncio.to_thread(protobuf.encode_response, response)
+            return protobuf.encode_response(response)
 
     async def stream(self, context: Context, headers: Headers) -> None:
         """Requests run together, and are answered in the order in which they came, as Triton's are."""
@@ -98,18 +101,19 @@ class Inference:
     async def _answer(
         self, context: Context, headers: Headers, data: bytes, earlier: asyncio.Task[None] | None
     ) -> None:
-        async def write(encode: Callable[..., bytes], *parts: Any) -> None:
+        async def write(encode: Callable[..., bytes], *parts: Any, long: bool = False) -> None:
             if earlier and not earlier.done():
                 await earlier
             async with asyncio.timeout(self._patience):
-                await context.write(encode(*parts))  # only now, so that no copy waits for its turn
+                # Encoded only now, so that no copy waits for its turn.
+                await context.write(await asyncio.to_thread(encode, *parts) if long else encode(*parts))
 
         with _Admission(self._pod, self._company) as admission:
             try:
                 responses = _responses(*await admission.admit(data), headers, context)
                 async with contextlib.aclosing(responses):
                     async for response, last in responses:
-                        await write(protobuf.encode_streamed, response, last)
+                        await write(protobuf.encode_streamed, response, last, long=response.is_long())
             except (TimeoutError, grpc.aio.BaseError):
                 raise  # the caller has stopped reading, or has gone
             except Exception as error:
@@ -149,6 +153,7 @@ class _Admission:
             activity.charge(size)
             self._charged = size
             decode = protobuf.decode_request
+            long = len(data) > endpoint.long_bytes
             request = await asyncio.to_thread(decode, envelope) if long else decode(envelope)
         except ServingError as error:
             endpoint.refused(error)

@@ -15,7 +15,6 @@ from ensemble_runtime import limits
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError, as_serving_error
 from ensemble_runtime.protocol import extensions, rest, streams
-from ensemble_runtime.protocol.json_data import LONG_ELEMENTS
 from ensemble_runtime.protocol.messages import Request, Response
 from ensemble_runtime.server import compression
 from ensemble_runtime.server.endpoint import Endpoint
@@ -97,15 +96,8 @@ def failure(error: BaseException) -> tuple[int, bytes, dict[str, str]]:
     return told.status, orjson.dumps({"error": str(told)}), JSON | _ERROR_HEADERS.get(told.status, {})
 
 
-def is_long(response: Response) -> bool:
-    for array in response.outputs.values():  # noqa: SIM110  a generator would cost more than the test
-        if array.size > LONG_ELEMENTS:
-            return True
-    return False
-
-
 async def _encode(response: Response, request: Request | None) -> rest.Body:
-    if is_long(response):
+    if response.is_long():
         return await off_loop(rest.encode_response, response, request)
     return rest.encode_response(response, request)
 
@@ -119,7 +111,7 @@ async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest
         activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
         charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
         header_length = http.headers.get(rest.HEADER_LENGTH)
-        if len(body) <= limits.LONG_BYTES:
+        if len(body) <= endpoint.long_bytes:
             request = decode(endpoint, body, header_length)
         else:
             request = await off_loop(decode, endpoint, body, header_length)
