@@ -40,6 +40,10 @@ class OverloadedError(ServingError):
     kind, status = "overloaded", 429
 
 
+class TooLateError(OverloadedError):
+    """Refused because it would wait past its deadline, and not because a queue is full."""
+
+
 class UnavailableError(ServingError):
     """No replica could answer."""
 

@@ -32,6 +32,8 @@ class Call:
     # Filled in on the way.
     missing: Collection[str] = ()  # members that a quorum went without
     steps: Collection[str] = ()  # those running now, for a timeout to name
+    late_step: str = ""  # the last one whose own timeout was too short
+    begun: bool = False  # by the time of a refusal, part of it may have been computed
     batch: "Call | None" = None
     seconds: float = 0.0  # how long the model itself took, without queues and the network
 

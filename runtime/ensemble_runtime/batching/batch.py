@@ -19,6 +19,7 @@ class Entry(Waiting):
     layout: rows.Layout
     answer: Answer
     assembly: rows.Assembly | None = None  # of its outputs, if it is sliced
+    launches: int = 0  # batches that have had rows of it
     span: Any = None
 
 

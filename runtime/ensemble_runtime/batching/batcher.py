@@ -59,6 +59,15 @@ class Batcher:
         """Two for each instance, so that it starts the second with no turn of this loop in between."""
         return self._inner.passes * (1 if self._ahead else 2)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing waits here, so that any call would be admitted."""
+        return not self._queue.rows
+
+    def check_room(self, count: int, priority: int, seconds_left: float) -> None:
+        """Raise the refusal that a call of so many rows would get now."""
+        self.flow.check_room(count, priority or math.inf, seconds_left, len(self._running))
+
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         layout = self._layouts.of(inputs)
         if not call.retry and self._can_go_straight(layout, call):
@@ -152,6 +161,7 @@ class Batcher:
 
     def _launch(self, batch: Batch, now: float) -> None:
         for entry, _, _ in batch.parts:
+            entry.launches += 1
             if entry.call.deadline <= now:
                 self._fail(entry, DeadlineError("the deadline passed while it waited"))
         batch.parts = [part for part in batch.parts if not part[0].answer.done()]
@@ -217,10 +227,12 @@ class Batcher:
             return
         lost = isinstance(error, UnavailableError) and self.signature.batched and not batch.suspect
         for part in parts:
-            if lost and part[0].call.retry and part[0].call.callers == 1:
+            entry = part[0]
+            if lost and entry.call.retry and entry.call.callers == 1:
                 self._again.append(Batch([part], suspect=True))
             else:
-                self._fail(part[0], type(error)(*error.args))
+                entry.call.begun |= batch.call.begun or entry.launches > 1
+                self._fail(entry, type(error)(*error.args))
 
     def _fail(self, entry: Entry, error: ServingError) -> None:
         self._queue.remove(entry)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ensemble_runtime.batching.pace import Pace
 from ensemble_runtime.batching.policy import Policy, Queue
-from ensemble_runtime.errors import OverloadedError
+from ensemble_runtime.errors import OverloadedError, TooLateError
 from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import ANY, BATCH, Signature
 
@@ -54,17 +54,20 @@ class Flow:
             self.pace.took(seconds * min(self._max_rows / rows, 1), full=rows >= self._max_rows)
 
     def admit(self, count: int, rank: float, seconds_left: float, running: int) -> None:
+        self.check_room(count, rank, seconds_left, running)
+        self._budget = seconds_left
+
+    def check_room(self, count: int, rank: float, seconds_left: float, running: int) -> None:
         """Refuse now what would otherwise wait, and then miss its deadline. An empty queue admits all."""
         queued, trusted = self._queue.rows, seconds_left * _TRUSTED
         if queued and queued + count > self._policy.max_queued_rows:
-            raise OverloadedError(f"the queue is full, with {queued} rows; try again shortly")
+            raise OverloadedError(f"the queue is full, with {queued} rows")
         if queued and (queued + count + 1) * self.pace.seconds > trusted:
             ahead = self._queue.rows_ahead(rank, count)
             wait = self.pace.wait(ahead + count, running)
             # A place in the very next batch is free. Refusing it would leave the passes nearly empty.
             if ahead and ahead + count > self._max_rows and wait > trusted:
-                raise OverloadedError(f"the queue is {wait:.2f}s long, past the deadline; try again shortly")
-        self._budget = seconds_left
+                raise TooLateError(f"the queue is {wait:.2f}s long, past the deadline")
 
     def depth(self) -> int:
         """How many passes to keep in flight. None is sent ahead that would end after its deadline."""

@@ -2,11 +2,13 @@
 
 from functools import lru_cache, partial
 
+from ensemble_runtime.graph.admission import check_queues
 from ensemble_runtime.graph.nodes import ModelNode
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.graph.route import route_of
 from ensemble_runtime.graph.run import Run
 from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.signature import BATCH
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Tensors
 
@@ -30,5 +32,8 @@ class Graph:
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent
             inputs = {name: array for name, array in inputs.items() if name in self.plan.types[REQUEST]}
-        self.signature.check_inputs(inputs)
-        return Run(self._route(call.outputs), inputs, call).answer
+        sizes = self.signature.check_inputs(inputs)
+        route = self._route(call.outputs)
+        if route.queues:
+            check_queues(route.queues, sizes.get(BATCH, 1), call)
+        return Run(route, inputs, call).answer

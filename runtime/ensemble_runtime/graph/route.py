@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ensemble_runtime import metrics
+from ensemble_runtime.graph.admission import NeededQueue, needed_queues
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.graph.watch import Watch
@@ -24,6 +25,7 @@ class Route(NamedTuple):
     defaults: Tensors  # of the request's scalars
     seconds: dict[str, Series]
     watch: Watch
+    queues: list[NeededQueue]
 
 
 def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
@@ -60,6 +62,7 @@ def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
         },
         {node.name: metrics.STEP_SECONDS.labels(node.name) for node in models},
         Watch(),
+        needed_queues(nodes, ends),
     )
 
 

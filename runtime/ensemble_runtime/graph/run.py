@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from ensemble_runtime import metrics, tracing
-from ensemble_runtime.errors import DeadlineError, ServingError, UnavailableError, as_serving_error
+from ensemble_runtime.errors import (
+    DeadlineError,
+    OverloadedError,
+    ServingError,
+    TooLateError,
+    UnavailableError,
+    as_serving_error,
+)
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import fit_empty
 from ensemble_runtime.graph.members import gather, required
@@ -26,13 +33,14 @@ from ensemble_runtime.tensors import Array, Tensors
 
 
 class Run:
-    __slots__ = ("_call", "_given", "_results", "_route", "_running", "_timers", "answer")
+    __slots__ = ("_admitted", "_call", "_given", "_results", "_route", "_running", "_timers", "answer")
 
     def __init__(self, route: Route, inputs: Tensors, call: Call) -> None:
         self._route, self._given, self._call = route, inputs, call
         self._results: dict[str, Result] = {}
         self._running: dict[str, asyncio.Future[Any]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._admitted = 0  # steps that were handed to their models, and not refused
         call.steps = self._running
         self.answer: Answer = asyncio.get_running_loop().create_future()
         self.answer.add_done_callback(self._abandon)
@@ -45,6 +53,7 @@ class Run:
         results[name] = result
         if name in route.ends:
             if isinstance(result, ServingError):
+                self._call.begun |= self._admitted > 0
                 self.answer.set_exception(result)
                 return
             if results.keys() >= route.ends:
@@ -148,6 +157,7 @@ class Run:
         if call.span is not None:
             tracing.end_with(call.span, answer)
         self._running[node.name] = answer
+        self._admitted += 1
         if answer.done():  # a short pass, run on the spot
             self._finish(node.name, matched, call, started, answer)
             return
@@ -163,12 +173,17 @@ class Run:
         self._stop(name)
         self._call.seconds += call.seconds
         if error is not None:
+            if isinstance(error, OverloadedError) and not call.begun:
+                self._admitted -= 1
+            if isinstance(error, DeadlineError | TooLateError) and call.deadline < self._call.deadline:
+                self._call.late_step = name
             self._fail(name, as_serving_error(error))
         else:
             self._settle(name, answer.result() if matched is None else Partial(matched, answer.result()))
 
     def _time_out(self, node: ModelNode | CombineNode) -> None:
         self._stop(node.name)
+        self._call.late_step = node.name
         if isinstance(node, CombineNode):
             self._advance(node, late=True)
         else:

@@ -34,6 +34,7 @@ async def stream_rows(
                         raise
                     break  # its own slices may be what fills the queue
                 pending[answer] = starts.pop()
+                call.begun = True
             done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for answer in sorted(done, key=pending.__getitem__):
                 start, outputs = pending.pop(answer), answer.result()

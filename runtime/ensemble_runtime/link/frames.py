@@ -66,6 +66,7 @@ class Failure(_Message):
     id: int
     status: int
     message: str
+    too_late: bool = False  # the reason for a refusal, where it is not a full queue
 
 
 class Drain(_Message):

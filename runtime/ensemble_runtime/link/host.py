@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ensemble_runtime import tracing
 from ensemble_runtime.activity import Activity
-from ensemble_runtime.errors import NotFoundError, as_serving_error
+from ensemble_runtime.errors import NotFoundError, TooLateError, as_serving_error
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models import watchdog
@@ -109,4 +109,4 @@ class Host:
             channel.send(frames.Result(id, listed, call.seconds), data)
         except Exception as error:
             failure = as_serving_error(error)
-            channel.send(frames.Failure(id, failure.status, str(failure)))
+            channel.send(frames.Failure(id, failure.status, str(failure), isinstance(failure, TooLateError)))

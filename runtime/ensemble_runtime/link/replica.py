@@ -5,7 +5,7 @@ import itertools
 from functools import partial
 
 from ensemble_runtime import tracing
-from ensemble_runtime.errors import BY_STATUS, ModelError, UnavailableError
+from ensemble_runtime.errors import BY_STATUS, ModelError, TooLateError, UnavailableError
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.servable import Answer, Call
@@ -52,7 +52,8 @@ class Replica:
                 self.stuck = tuple(other for other in self.stuck if other != model)
             answer.set_result(frames.unpack(message.tensors, data))
         else:
-            answer.set_exception(BY_STATUS.get(message.status, ModelError)(message.message))
+            error = TooLateError if message.too_late else BY_STATUS.get(message.status, ModelError)
+            answer.set_exception(error(message.message))
 
     def close(self, reason: str) -> None:
         self.closed = True

@@ -74,7 +74,7 @@ class Bundle:
             response = self._endpoint.response(exchange, exchange.answer.result())
             write = rest.response_writer(response, exchange.request, len(self.requests))
         except Exception as error:
-            self._fail(as_serving_error(error), exchange)
+            self._fail(self._endpoint.explained(exchange, as_serving_error(error)), exchange)
             return
         if response.is_long():
             written = http_infer.off_loop(self._bodies, write)

@@ -7,11 +7,21 @@ from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
 from ensemble_runtime import limits, metrics, tracing
-from ensemble_runtime.errors import InvalidError, OverloadedError, ServingError, listed
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.errors import (
+    DeadlineError,
+    InvalidError,
+    OverloadedError,
+    ServingError,
+    as_serving_error,
+    listed,
+)
 from ensemble_runtime.graph.door import keeps_rows, queues_of_bundles, with_door
 from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.graph.nodes import ModelNode
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.servable import Answer, Call, Emit
+from ensemble_runtime.server import failures
 from ensemble_runtime.server.deadlines import Deadlines
 from ensemble_runtime.server.top_classes import TopClasses
 from ensemble_runtime.tensors import Tensors, scalar
@@ -31,6 +41,7 @@ class Exchange:
     call: Call
     answer: Answer
     started: float
+    timeout: float | None  # the transport's
 
 
 class Endpoint:
@@ -52,6 +63,8 @@ class Endpoint:
         self._bundles_from = 0.0
         takes_strings = any(tensor.datatype == "BYTES" for tensor in self.signature.inputs)
         self.long_bytes = limits.LONG_STRINGS_BYTES if takes_strings else limits.LONG_BYTES
+        models = [node.model for node in graph.plan.nodes if isinstance(node, ModelNode)]
+        self._delays = any(isinstance(model, Batcher) and model.policy.delay for model in models)
 
     async def infer(
         self, request: Request, headers: Mapping[str, str], timeout: float | None = None
@@ -59,6 +72,8 @@ class Endpoint:
         exchange = self.begin(request, headers, timeout)
         try:
             return self.response(exchange, await exchange.answer)
+        except ServingError as error:
+            raise self.explained(exchange, as_serving_error(error)) from None
         finally:
             self.end(exchange)
 
@@ -81,6 +96,8 @@ class Endpoint:
                 yield piece, False
                 slices.task_done()
             last = self.response(exchange, exchange.answer.result())
+        except ServingError as error:
+            raise self.explained(exchange, as_serving_error(error)) from None
         finally:
             self.end(exchange)
         yield last, True
@@ -110,6 +127,7 @@ class Endpoint:
             started, call.deadline = earlier.started, earlier.call.deadline
             # Any of them may have ended a replica, whichever of the steps' errors came first.
             call.suspect = not isinstance(earlier.answer.exception(), OverloadedError)
+            call.begun = call.suspect or earlier.call.begun
         try:
             if request.parameters or request.outputs is not None:
                 self._read_options(request, call)
@@ -120,11 +138,13 @@ class Endpoint:
             if top:
                 answer = top.after(answer, call)
         except Exception as error:
-            if callers == 1:  # or each of them is begun again
-                self._record(request, getattr(error, "kind", "model"), started, call)
-            raise
+            if callers > 1:  # each of them is begun again
+                raise
+            told = self._explained(as_serving_error(error), request, call, timeout)
+            self._record(request, told.kind, started, call)
+            raise told from None
         self._deadlines.watch(answer, call, in_order=call.deadline == latest)
-        return Exchange(request, call, answer, started)
+        return Exchange(request, call, answer, started, timeout)
 
     def end(self, exchange: Exchange) -> None:
         """Abandon the work if it is still going on, and count the request."""
@@ -132,12 +152,29 @@ class Endpoint:
         self._deadlines.forget(answer)
         if answer.cancel() or answer.cancelled():
             outcome = "cancelled"
+        elif (error := answer.exception()) is None:
+            outcome = "ok"
         else:
-            outcome = "ok" if (error := answer.exception()) is None else getattr(error, "kind", "model")
+            outcome = self.explained(exchange, error).kind if isinstance(error, ServingError) else "model"
         if exchange.call.callers == 1 or outcome in ("ok", "cancelled", "deadline"):
             self._record(exchange.request, outcome, exchange.started, exchange.call)
         else:  # each of them is begun again, and while the cause lasts, every bundle would be run twice
             self._bundles_from = self._loop.time() + _SECONDS_WITHOUT_BUNDLES
+
+    def explained(self, exchange: Exchange, error: ServingError) -> ServingError:
+        """The error as its caller is to see it."""
+        if exchange.call.callers > 1 and isinstance(error, OverloadedError):
+            return error  # each of them is begun again
+        return self._explained(error, exchange.request, exchange.call, exchange.timeout)
+
+    def _explained(
+        self, error: ServingError, request: Request, call: Call, timeout: float | None
+    ) -> ServingError:
+        if not isinstance(error, OverloadedError | DeadlineError):
+            return error
+        parameter = _whole(request.parameters, "timeout") / 1e6 or None
+        limit = failures.limit_of(self._timeout, parameter, timeout)
+        return failures.explained(error, call, now=self._loop.time(), limit=limit, delays=self._delays)
 
     def bundle_size(self, request: Request) -> int:
         """How many requests just like this one are worth beginning as one."""
