@@ -92,6 +92,7 @@ def laughs(levels):
             "m.yaml:2: kind: expected 'EnsembleService'",
         ),
         (("# caf\u00e9\n" + CLEAN).encode("latin-1"), "save the file as UTF-8"),
+        (f"```yaml\n{CLEAN}```\n", "m.yaml:1: this is the fence of a Markdown code block"),
         (OTHER, "no document here has `kind: EnsembleService`"),
         ("", "no document here"),
         ("just words", "expected a Kubernetes object"),

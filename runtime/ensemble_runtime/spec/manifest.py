@@ -1,15 +1,16 @@
 """Read EnsembleServices from a file the way kubectl does, and say on which line a problem is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import yaml
 
-from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.parse import parse_written
 from ensemble_runtime.spec.problems import Location, Problem, SpecError
 from ensemble_runtime.spec.service import GROUP, KIND, EnsembleService
+from ensemble_runtime.spec.typos import Typos
 
 MAX_BYTES = 4 * 2**20
 MAX_NODES = 1_000_000  # with aliases expanded
@@ -21,6 +22,18 @@ _TAG = "tag:yaml.org,2002:"
 class Manifest(NamedTuple):
     services: list[EnsembleService]
     others: list[dict[str, Any]]  # documents of other kinds, such as the ConfigMaps that hold code
+
+
+class Entry(NamedTuple):
+    """One service of a file, with what a further check may need to know."""
+
+    service: EnsembleService
+    data: dict[str, Any]  # as written, with all of its metadata
+    path: Path
+    others: list[dict[str, Any]]
+
+
+Check: TypeAlias = Callable[[Entry], Iterable[Problem]]
 
 
 class _Loader(yaml.CSafeLoader):
@@ -35,40 +48,52 @@ class _Loader(yaml.CSafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
-                if key.value in seen:
-                    raise _refusal(f"the key {key.value!r} is given twice; remove one", key.start_mark)
-                seen.add(key.value)
         mapping = super().construct_mapping(node, deep)
         return {str(k).lower() if isinstance(k, bool) else str(k): v for k, v in mapping.items()}
 
 
 for _kind, _form, _first in (
     ("bool", r"[yYnN]$", "yYnN"),
-    ("int", r"[-+]?(0b[01_]+|0x[0-9a-fA-F_]+|0[0-7_]*|[1-9][0-9_]*)$", "-+0123456789"),
-    ("float", r"[-+]?((\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$", "-+.0123456789"),
+    ("int", r"[-+]?(0b[01_]+|0o[0-7_]+|0x[0-9a-fA-F_]+|0[0-7_]*|[1-9][0-9_]*)$", "-+0123456789"),
+    (
+        "float",
+        r"[-+]?((\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$",
+        "-+.0123456789",
+    ),
 ):
     _Loader.add_implicit_resolver(_TAG + _kind, re.compile(_form), list(_first))
 
 
-def read_manifest(path: Path) -> Manifest:
-    """Every document of the file, or a SpecError with the file, line, field and fix of each problem."""
-    manifest, problems = Manifest([], []), []
+def read_manifest(path: Path, *checks: Check) -> Manifest:
+    """Every document of the file, or a SpecError with the file, line, field and fix of each problem.
+
+    The `checks` are run on each service that is valid in itself.
+    """
+    ours, others = [], []
     for data, node in _documents(path):
-        if data.get("kind") != KIND and not str(data.get("apiVersion")).startswith(GROUP):
-            manifest.others.append(data)
-            continue
+        if data.get("kind") == KIND or str(data.get("apiVersion")).startswith(GROUP):
+            ours.append((data, node))
+        else:
+            others.append(data)
+    if not ours:
+        raise SpecError([Problem((), f"no document here has `kind: {KIND}`", str(path))])
+    services: list[EnsembleService] = []
+    problems: list[Problem] = []
+    for data, node in ours:
         try:
-            manifest.services.append(parse_service(data))
+            service = parse_written(data)
         except SpecError as error:
-            problems += [p._replace(place=f"{path}:{_line(node, p.location)}") for p in error.problems]
-    if not problems and not manifest.services:
-        problems.append(Problem((), f"no document here has `kind: {KIND}`", str(path)))
+            found = error.problems
+        else:
+            found = [problem for check in checks for problem in check(Entry(service, data, path, others))]
+            if any(earlier.metadata == service.metadata for earlier in services):
+                message = "an earlier service here has this name, and would be overwritten; rename one"
+                found.append(Problem(("metadata", "name"), message))
+            services.append(service)
+        problems += [p._replace(place=f"{path}:{_line(node, p.location)}") for p in found]
     if problems:
         raise SpecError(problems)
-    return manifest
+    return Manifest(services, others)
 
 
 def _documents(path: Path) -> list[tuple[dict[str, Any], yaml.Node]]:
@@ -78,20 +103,27 @@ def _documents(path: Path) -> list[tuple[dict[str, Any], yaml.Node]]:
         if len(text) > MAX_BYTES:
             raise ValueError(f"the file is larger than the limit of {MAX_BYTES // 2**20} MiB")
         _check_size(text)
+        nodes = list(yaml.compose_all(text, _Loader))
+        typos = Typos(text, _Loader)
+        if problems := [
+            Problem(location, message, f"{path}:{culprit.start_mark.line + 1}")
+            for node in nodes
+            for culprit, location, message in typos.within(node)
+        ]:
+            raise SpecError(problems)
         loader = _Loader(text)
-        found: list[tuple[dict[str, Any], yaml.Node]] = []
-        while loader.check_node():
-            node = loader.get_node()
-            assert node is not None
-            found += _objects(loader.construct_document(node), node)
-        return found
+        return [found for node in nodes for found in _objects(loader.construct_document(node), node)]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         message = " ".join(filter(None, (error.problem, error.context)))
-        if "cannot start any token" in message:
+        if b"".join(text.splitlines()[line - 1 : line]).startswith(b"```"):
+            message = "this is the fence of a Markdown code block; remove the lines that start with ```"
+        elif "cannot start any token" in message:
             message += "; indent with spaces, not tabs, and quote text that starts with @, ` or %"
         elif "\u00a0".encode() in b"".join(text.splitlines()[max(line - 2, 0) : line]):
             message += "; a no-break space is here or on the line before: type a plain one"
+        elif "expected ':'" in message or "mapping values" in message:
+            message += "; here and on the line before, see that each key has a colon and a space after it"
         raise SpecError([Problem((), message, f"{path}:{line}")]) from None
     except yaml.reader.ReaderError as error:
         message = f"{error.reason} at byte {error.position}; save the file as UTF-8 text"

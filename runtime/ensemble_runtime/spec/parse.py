@@ -1,7 +1,8 @@
 """From a manifest's data to a checked EnsembleService, or to every problem with it in plain words."""
 
+import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -11,6 +12,7 @@ from ensemble_runtime.spec import fields, service
 from ensemble_runtime.spec.problems import Location, Problem, SpecError, choices
 from ensemble_runtime.spec.rules import model_problems
 from ensemble_runtime.spec.service import EnsembleService
+from ensemble_runtime.spec.typos import advice_on
 from ensemble_runtime.spec.wiring import graph_problems
 
 _LABEL = "lower-case letters, digits and '-'"
@@ -21,9 +23,12 @@ _PATTERNS = {
 }
 _DURATIONS = {"timeout", "passTimeout", "maxQueueDelay"}
 _OPAQUE = {"options", "podTemplate"}  # where a null is the user's own value
+_MAPS = {"weights", "inputs", "outputs", "labels", "nodeSelector"}  # where an empty entry is no default
+_VARIABLE_FIELDS = ("name", "value", "valueFrom")
 
 
 def parse_service(data: Mapping[str, Any]) -> EnsembleService:
+    """For stored objects too, so a rule that is added here could make one unreadable."""
     written = _without_nulls({key: value for key, value in data.items() if key != "status"})
     try:
         parsed = EnsembleService.model_validate(written)
@@ -34,6 +39,64 @@ def parse_service(data: Mapping[str, Any]) -> EnsembleService:
     if found := [*model_problems(parsed), *graph_problems(parsed.spec)]:
         raise SpecError(found)
     return parsed
+
+
+def parse_written(data: Mapping[str, Any]) -> EnsembleService:
+    """For a manifest as its user wrote it, where nothing may be dropped unseen."""
+    if problems := dropped_keys(data):
+        raise SpecError(problems)
+    parsed = parse_service(data)
+    if problems := [*_variable_problems(data), *_number_problems(data)]:
+        raise SpecError(problems)
+    return parsed
+
+
+def dropped_keys(data: Mapping[str, Any]) -> list[Problem]:
+    """The keys with no value that must be mistakes. `typos.py` finds more, but needs the YAML itself."""
+    found: dict[Location, str] = {}
+    for at, mapping in values_in(data):
+        for key in mapping if isinstance(mapping, dict) else ():
+            if mapping[key] is None and (fix := _mistake(at, key, mapping)):
+                found[*at, key] = f"this key has no value; {fix}"
+    try:
+        EnsembleService.model_validate({key: value for key, value in data.items() if key != "status"})
+    except ValidationError as error:
+        for detail in error.errors():
+            if detail["type"] == "extra_forbidden" and detail["input"] is None:
+                found.setdefault(detail["loc"], _explain(detail, data).message)
+    return [Problem(location, message) for location, message in found.items()]
+
+
+def _mistake(at: Location, key: str, mapping: Mapping[str, Any]) -> str | None:
+    if key[:1].isdigit() and any(type(v) is int and not k[:1].isdigit() for k, v in mapping.items()):
+        return "a comma ends a number, so write 0.9 for 0,9 and 1000 for 1,000"
+    is_map = bool(at) and at[-1] in _MAPS and at[0] == "spec" and _OPAQUE.isdisjoint(at)
+    return advice_on(key) or ("give it one, or remove it" if is_map else None)
+
+
+def _variable_problems(data: Mapping[str, Any]) -> Iterator[Problem]:
+    """`run` reads `env` itself, with no API server to refuse a wrong field."""
+    for at, variable in values_in(data):
+        if at[-2:-1] == ("env",) and isinstance(variable, dict) and _OPAQUE.isdisjoint(at):
+            for key in variable.keys() - _VARIABLE_FIELDS:
+                yield Problem((*at, key), f"unknown field; {choices(key, _VARIABLE_FIELDS)}")
+            if isinstance(value := variable.get("value"), bool | float | list | dict):
+                yield Problem((*at, "value"), f"YAML reads this as {value!r:.80}, not as text; quote it")
+
+
+def _number_problems(data: Mapping[str, Any]) -> Iterator[Problem]:
+    """A manifest reaches its pods as JSON, even under `run`."""
+    for at, value in values_in(data):
+        if isinstance(value, float) and not math.isfinite(value):
+            yield Problem(at, f"JSON has no {value}; use a large number, or text")
+
+
+def values_in(value: Any, at: Location = ()) -> Iterator[tuple[Location, Any]]:
+    """Everything in the data, at any depth."""
+    yield at, value
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from values_in(inner, (*at, key))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -65,6 +128,8 @@ def _explain(error: ErrorDetails, data: Any) -> Problem:
         message = f"expected a mapping of fields, but this is {value!r:.80}"
     else:
         message = f"{error['msg'].replace('Input should be', 'expected')}, but this is {value!r:.80}"
+    if kind != "extra_forbidden" and isinstance(value, str) and (advice := advice_on(value)):
+        message += f"; {advice}"
     return Problem(location, message)
 
 
