@@ -63,13 +63,13 @@ class Observed:
         return [pod["status"]["podIP"] for pod in ready if "podIP" in pod["status"]]
 
     def first_template(self, workload: Workload) -> Object | None:
-        return _annotation(self.deployment(workload), TEMPLATE_ANNOTATION, dict)
+        return annotation_of(self.deployment(workload), TEMPLATE_ANNOTATION, dict)
 
     def linked(self) -> set[Workload]:
         """The workloads that some router names, whether it is starting, serving or draining."""
         pods = [pod for pods in self.pods.values() for pod in pods]
         pods += [deployment["spec"]["template"] for deployment in self.deployments]
-        return {Workload(*link) for pod in pods for link in _annotation(pod, LINKS_ANNOTATION, list) or []}
+        return {Workload(*link) for pod in pods for link in annotation_of(pod, LINKS_ANNOTATION, list) or []}
 
     def selected(self) -> Workload | None:
         """The router that the public Service sends requests to."""
@@ -94,7 +94,7 @@ class Observed:
         return revision if (revision.service.metadata.name, revision.router) == (self.name, router) else None
 
 
-def _annotation(item: Object, name: str, kind: type[T]) -> T | None:
+def annotation_of(item: Object, name: str, kind: type[T]) -> T | None:
     try:
         value = json.loads(item["metadata"]["annotations"][name])
     except (KeyError, ValueError):

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from ensemble_operator import faults, metrics, polling
 from ensemble_operator.api import TRANSIENT, Api, ApiError, timestamp
+from ensemble_operator.applied import dropped_by_kubectl, was_accepted
 from ensemble_operator.autoscaler import Autoscaler
 from ensemble_operator.children import Revision
 from ensemble_operator.drift import repaired, with_marks
@@ -52,7 +53,10 @@ class Reconciler:
             metrics.CONDITION.remove_by_labels({"service_namespace": key.namespace, "service_name": key.name})
             return None
         newest = refusal = None
+        dropped = dropped_by_kubectl(ensemble)
         try:
+            if dropped and not was_accepted(ensemble):
+                raise SpecError(dropped)
             newest = Revision.of(parse_service(ensemble))
         except SpecError as error:
             refusal = FaultError(faults.INVALID_SPEC, "; ".join(map(str, error.problems))).fault
@@ -85,7 +89,8 @@ class Reconciler:
         ]
         now, refusal = timestamp(), refusal or (failure.fault if failure else None)
         problems = problems_of(observed, newest, plan, await self._mount_errors(mounting), now)
-        await self._report(ensemble, status_of(observed, newest, plan, refusal, problems, now))
+        status = status_of(observed, newest, plan, refusal, problems, now, dropped)
+        await self._report(ensemble, status)
         if failure and failure.__cause__:
             raise failure.__cause__  # the queue counts it, and tries again ever more slowly
         if failure or mounting or plan.unproven:

@@ -4,7 +4,7 @@
 when `Ready` is.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from ensemble_operator import faults
@@ -15,6 +15,7 @@ from ensemble_operator.observed import Observed
 from ensemble_operator.rollout import Plan
 from ensemble_runtime.spec.fields import Section
 from ensemble_runtime.spec.placement import HTTP_PORT
+from ensemble_runtime.spec.problems import Problem
 from ensemble_runtime.spec.service import REQUEST, ROUTER
 from ensemble_runtime.spec.wiring import in_order, references_of, source_of, steps_of, unread
 
@@ -91,6 +92,7 @@ def status_of(
     refusal: Fault | None,
     problems: dict[Workload, Fault],
     now: str,
+    dropped: Sequence[Problem] = (),
 ) -> Object:
     serving, metadata = plan.serving, observed.ensemble["metadata"]
     pods = newest.pods if newest else {}
@@ -129,6 +131,8 @@ def status_of(
 
     fault = refusal or (_summary(newest, plan, problems) if newest else None)
     reason, message = fault[:2] if fault else (faults.READY, "the newest spec serves in full")
+    if dropped and not fault:
+        message += f", but mend this before the next edit: {dropped[0]!s:.500}"
     stalled, reconciling = bool(fault and fault.stalled), bool(fault and not fault.stalled)
     if serving and _can_answer(observed, serving, newest):
         available = condition("Available", True, "Serving", f"revision {serving.revision} serves")
