@@ -18,6 +18,7 @@ from ensemble_runtime.models.formats.neighbours import importing_from
 from ensemble_runtime.models.passes import describe
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
+from ensemble_runtime.spec.stubs import unwritten
 from ensemble_runtime.tensors import Tensors
 
 _ASYNC_INSTANCES = 256
@@ -32,6 +33,8 @@ def load(setup: Setup) -> Loaded:
     source, filename = _source(setup, file)
     from_file = bool(file) or not model.code
     try:
+        if message := unwritten(source, name, filename):
+            raise LoadError(message)
         with importing_from(Path(filename).parent) if from_file else contextlib.nullcontext():
             entry = _entry(_module(source, filename), name)
             target = _build(entry, setup) if inspect.isclass(entry) else entry
