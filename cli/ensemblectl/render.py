@@ -19,12 +19,13 @@ def render(file: Path, image: str | None, runtime_image: str | None) -> None:
     from ensemble_operator import children
     from ensemble_operator.settings import Settings
     from ensemble_runtime.spec.manifest import read_manifest
+    from ensemblectl.checks.cluster import cluster_problems
     from ensemblectl.kubectl_yaml import Dumper
 
     default = Settings()
     settings = Settings(image or default.image, runtime_image or default.runtime_image)
     objects = []
-    for service in read_manifest(file).services:
+    for service in read_manifest(file, cluster_problems).services:
         place = {"namespace": service.metadata.namespace} if service.metadata.namespace else {}
         for child in children.render(service, settings):
             objects.append({**child, "metadata": {**child["metadata"], **place}})

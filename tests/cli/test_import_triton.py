@@ -6,7 +6,7 @@ import yaml
 from click.testing import CliRunner
 
 from ensemblectl.main import main
-from tests.serving import serve
+from tests.serving import ensemblectl, serve
 
 ENSEMBLE = """
 name: "ensemble_model"
@@ -86,11 +86,12 @@ def cli(*words):
 
 
 def imported(root, *words):
-    """The services and the notes. Whatever is printed must pass `check`."""
+    """The services and the notes. Whatever is printed must pass `check`, unless it is left to port."""
     result = cli("import-triton", root, *words)
     assert result.exit_code == 0, result.output
     (manifest := root.parent / "service.yaml").write_text(result.stdout)
-    assert (checked := cli("check", manifest)).exit_code == 0, checked.output
+    checked = cli("check", manifest)
+    assert checked.exit_code == ("TO PORT" in result.stderr), checked.output
     return {s["metadata"]["name"]: s["spec"] for s in yaml.safe_load_all(result.stdout)}, result.stderr
 
 
@@ -208,6 +209,9 @@ def test_a_model_that_cannot_run_as_it_is_gets_its_signature_and_what_to_port(ro
     assert words["inputs"] == [{"name": "TEXT", "datatype": "BYTES", "shape": [-1]}]
     assert told in words["code"]
     assert "words: TO PORT" in notes
+    assert told in cli("check", root.parent / "service.yaml").stderr
+    ran = ensemblectl("run", root.parent / "service.yaml", "--name", "words", "--port", 0)
+    assert ran.returncode == 1 and "every request would fail" in ran.stderr and told in ran.stderr
 
 
 def test_an_onnx_model_needs_no_configuration(root):
