@@ -1,0 +1,62 @@
+# Scores payments. Run train.py, and start store.py, first.
+#
+#   fetch (HTTP) ----> history --+
+#                                +--> scores --> stack
+#   prepare (CPU) ---> payment --+
+apiVersion: ensembleserving.io/v1alpha1
+kind: EnsembleService
+metadata: {name: fraud}
+spec:
+  models:
+    - name: fetcher                       # async, and with no `batch`: one call a request, many at once
+      colocateWith: router
+      uri: features.py
+      entrypoint: Fetcher
+      options: {url: "http://127.0.0.1:8100"}
+      inputs: [{name: account, datatype: INT64, shape: [rows]}]
+      outputs: [{name: features, datatype: FP32, shape: [rows, 3]}]
+    - name: preparer
+      colocateWith: router
+      uri: features.py
+      entrypoint: prepare
+      inputs:
+        - {name: amount, datatype: FP32, shape: [batch]}
+        - {name: merchant, datatype: BYTES, shape: [batch]}
+      outputs: [{name: features, datatype: FP32, shape: [batch, 17]}]
+    - name: history
+      uri: artifacts/history.joblib
+      requirements: [scikit-learn]
+      entrypoint: Scorer
+      code: &scorer |
+        import joblib
+
+        class Scorer:
+            def __init__(self, path):
+                self.model = joblib.load(path)
+
+            def __call__(self, features):
+                return self.model.predict_proba(features)[:, 1:]
+      inputs: [{name: features, datatype: FP32, shape: [batch, 3]}]
+      outputs: &risk [{name: risk, datatype: FP32, shape: [batch, 1]}]
+    - name: payment
+      colocateWith: history
+      uri: artifacts/payment.joblib
+      entrypoint: Scorer
+      code: *scorer
+      inputs: [{name: features, datatype: FP32, shape: [batch, 17]}]
+      outputs: *risk
+    - name: stacker
+      colocateWith: history
+      uri: artifacts/stacker.joblib
+      entrypoint: Scorer
+      code: *scorer
+      inputs: [{name: features, datatype: FP32, shape: [batch, 2]}]
+      outputs: *risk
+  steps:
+    - {name: fetch, model: fetcher, timeout: 10s}
+    - {name: prepare, model: preparer}
+    - {name: history, model: history, inputs: {features: fetch}}
+    - {name: payment, model: payment, inputs: {features: prepare}}
+    - {name: scores, combine: {method: concat, of: [history, payment]}}
+    - {name: stack, model: stacker, inputs: {features: scores}}
+  outputs: {risk: stack, scores: scores}

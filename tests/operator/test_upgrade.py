@@ -1,0 +1,39 @@
+"""What earlier releases showed their users must go on working, and restart no pod."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from ensemble_runtime.spec.manifest import read_manifest
+from ensemblectl.main import main
+from tests.operator.releases import for_cluster, revisions
+from tests.operator.stage import label
+
+FILES = sorted(Path(__file__).parent.glob("released/*/*.yaml"))
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_a_released_manifest_opens_is_stored_whole_and_renders_the_same_revisions(file, stage, tmp_path):
+    recorded = json.loads((file.parent / "revisions.json").read_text())[file.name]
+    assert len(read_manifest(file).services) == 1
+
+    item = for_cluster(file)
+    item["metadata"].pop("namespace", None)
+    stored = stage.call("POST", "ens", body=item, dryRun="All", fieldValidation="Strict")
+    assert stored["spec"] == item["spec"]
+    assert revisions(stored) == recorded
+
+    (tmp_path / "m.json").write_text(json.dumps(stored))
+    result = CliRunner().invoke(main, ["render", str(tmp_path / "m.json")], catch_exceptions=False)
+    assert result.exit_code == 0, result.stderr
+    deployments = [child for child in yaml.safe_load_all(result.stdout) if child["kind"] == "Deployment"]
+    assert {label(child, "model"): label(child, "revision") for child in deployments} == recorded
+
+
+def test_no_released_manifest_has_gone_missing():
+    records = Path(__file__).parent.glob("released/*/revisions.json")
+    recorded = sorted(record.parent / name for record in records for name in json.loads(record.read_text()))
+    assert recorded and recorded == FILES
