@@ -28,6 +28,7 @@ class TensorType:
     default: Scalar | None = None
     labels: tuple[str, ...] | None = None  # of the last axis
     activation: Literal["softmax", "sigmoid"] | None = None  # applied to an output at the end of each pass
+    broadcast: bool = False  # an input of which one row may be sent for all; see graph/broadcast.py
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
 
@@ -63,6 +64,10 @@ class Signature:
                     can = tensor.pad_value is not None and BATCH in tensor.shape
                     padded[dim] = padded.get(dim, True) and can
         return tuple(dim for dim, can in padded.items() if can)
+
+    @cached_property
+    def broadcast_inputs(self) -> tuple[TensorType, ...]:
+        return tuple(tensor for tensor in self.inputs if tensor.broadcast)
 
     def unbatched(self) -> Self:
         """The same tensors, without the promise that rows are independent."""

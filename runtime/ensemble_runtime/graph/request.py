@@ -45,7 +45,9 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
         described = "; ".join(f"step {step!r} takes {tensor}" for step, tensor in readers)
         raise LoadError(f"no tensor can be {REQUEST}.{name} for every step that reads it: {described}")
     optional = all(tensor.default is not None for tensor in tensors)
-    return TensorType(name, tensors[0].datatype, shape, default=tensors[0].default if optional else None)
+    default = tensors[0].default if optional else None
+    broadcast = any(tensor.broadcast for tensor in tensors)
+    return TensorType(name, tensors[0].datatype, shape, default=default, broadcast=broadcast)
 
 
 def _one_step_ties(

@@ -23,6 +23,7 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import fit_empty
+from ensemble_runtime.graph.broadcast import broadcast
 from ensemble_runtime.graph.members import gather, required
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Partial, Result
 from ensemble_runtime.graph.route import Route
@@ -116,6 +117,8 @@ class Run:
                 empty = empty or not array.size
         if empty:
             inputs = fit_empty(node.model.signature.inputs, inputs)
+        if node.model.signature.broadcast_inputs:
+            inputs = broadcast(node.model.signature, inputs)
         if not node.when:
             self._launch(node, inputs, None)
             return None

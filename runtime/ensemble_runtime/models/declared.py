@@ -126,6 +126,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         found.pad_value if written.pad_value is None else written.pad_value,
         found.default if written.default is None else written.default,
         labels,
+        broadcast=found.broadcast,
         holds=found.holds,
     )
     fits = len(shape) == len(found.shape) and all(

@@ -16,6 +16,7 @@ from ensemble_runtime.errors import (
     as_serving_error,
     listed,
 )
+from ensemble_runtime.graph.broadcast import broadcast
 from ensemble_runtime.graph.door import keeps_rows, queues_of_bundles, with_door
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.nodes import ModelNode
@@ -134,6 +135,8 @@ class Endpoint:
             top = self._top_classes(request) if request.outputs else None
             if top and emit:
                 call.emit = top.before(emit)
+            if self.signature.broadcast_inputs:
+                request.inputs = broadcast(self.signature, request.inputs)
             answer = (self.graph if emit else self._servable).infer(request.inputs, call)
             if top:
                 answer = top.after(answer, call)
@@ -182,15 +185,18 @@ class Endpoint:
         if not queues or self._loop.time() < self._bundles_from or not all(q.flow.is_quick for q in queues):
             return 1
         rows = [len(a) if a.ndim and name in self._rows_first else 0 for name, a in inputs.items()]
-        return max(min([q.max_rows for q in queues]) // rows[0], 1) if rows and all(rows) else 1
+        # Unequal rows may be a broadcast input, which would lose its place among the merged ones.
+        return max(min([q.max_rows for q in queues]) // rows[0], 1) if len(set(rows)) == 1 and rows[0] else 1
 
     def fits_one_pass(self, request: Request) -> bool:
         """Whether the request is known to be too small for a stream to gain anything."""
         if not self.keeps_rows:
             return False
-        tensor = next(tensor for tensor in self.signature.inputs if tensor.batch_axis is not None)
-        array = request.inputs.get(tensor.name)
-        return array is None or sum(array.shape[tensor.batch_axis :][:1]) <= self.graph.max_rows
+        return all(
+            sum(request.inputs[tensor.name].shape[tensor.batch_axis :][:1]) <= self.graph.max_rows
+            for tensor in self.signature.inputs
+            if tensor.batch_axis is not None and tensor.name in request.inputs
+        )
 
     def refused(self, error: ServingError) -> None:
         """Count a request that a transport could not even read."""
