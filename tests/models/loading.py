@@ -7,6 +7,7 @@ import numpy as np
 from ensemble_runtime.models.load import load_models
 from ensemble_runtime.servable import Call
 from ensemble_runtime.spec.placement import PodConfig
+from ensemble_runtime.tensors import strings
 
 
 def pod(*models, **fields):
@@ -23,6 +24,10 @@ async def load(model, **fields):
 def run(runner, seconds=60, **inputs):
     call = Call(asyncio.get_running_loop().time() + seconds)
     return runner.infer({name: np.asarray(array) for name, array in inputs.items()}, call)
+
+
+def rows(*values):
+    return strings(values, [len(values)])
 
 
 def tensor(name, *shape, datatype="FP32", **fields):

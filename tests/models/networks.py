@@ -1,6 +1,7 @@
 """Small torch and transformers models, saved as a user would save them."""
 
 import io
+import json
 
 import numpy as np
 import torch
@@ -43,6 +44,10 @@ def bert(folder, head="BertForSequenceClassification", **config):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model, tokenizer
+
+
+def edit_config(folder, name="config.json", **fields):
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | fields))
 
 
 def vit(folder):

@@ -15,17 +15,12 @@ from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models.formats.huggingface import padding
 from ensemble_runtime.models.formats.huggingface.text import groups
 from ensemble_runtime.models.load import load_models
-from ensemble_runtime.tensors import strings
-from tests.models.loading import described, load, pod, run
-from tests.models.networks import SMALL, bert, encoded, vit
+from tests.models.loading import described, load, pod, rows, run
+from tests.models.networks import SMALL, bert, edit_config, encoded, vit
 from tests.serving import python_model
 
 TEXTS = ["a good film " * 20, "bad", "", "a bad film indeed " * 14, "good good", "an unknown word"]
 PIXELS = np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype=np.uint8)
-
-
-def rows(*values):
-    return strings(values, [len(values)])
 
 
 @torch.inference_mode()
@@ -89,29 +84,6 @@ async def test_an_over_long_text_is_refused_unless_it_may_be_truncated(tmp_path,
     np.testing.assert_allclose(answer["probs"], alone(*saved, "good " * 62).logits.softmax(-1), atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", [None, "cls_token", "max_tokens", "lasttoken"])
-async def test_embeddings_are_pooled_as_the_repository_says(tmp_path, mode):
-    saved = bert(tmp_path, "BertModel")
-    states = [alone(*saved, text).last_hidden_state[0] for text in TEXTS]
-    expected = torch.stack(
-        [
-            {None: s.mean(0), "cls_token": s[0], "max_tokens": s.amax(0), "lasttoken": s[-1]}[mode]
-            for s in states
-        ]
-    )
-    if mode:
-        modules = [
-            {"type": f"sentence_transformers.models.{name}", "path": name}
-            for name in ("Pooling", "Normalize")
-        ]
-        (tmp_path / "modules.json").write_text(json.dumps(modules))
-        (tmp_path / "Pooling").mkdir()
-        (tmp_path / "Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
-        expected = torch.nn.functional.normalize(expected)
-    answer = await run(await load(tmp_path), text=rows(*TEXTS))
-    np.testing.assert_allclose(answer["embedding"], expected, atol=1e-5)
-
-
 async def test_raw_serves_the_models_own_tensors_and_guards_its_tables(tmp_path):
     model, tokenizer = bert(tmp_path, "BertForTokenClassification")
     runner = await load(tmp_path)
@@ -152,10 +124,6 @@ async def test_what_is_not_a_usable_image_is_the_callers_error(tmp_path, monkeyp
     ]:
         with pytest.raises(InvalidError, match=cause):
             await run(runner, image=rows(encoded(PIXELS), file))
-
-
-def edit_config(folder, **fields):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | fields))
 
 
 async def test_a_repositorys_code_runs_only_when_trusted(tmp_path, monkeypatch):

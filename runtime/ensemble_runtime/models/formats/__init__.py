@@ -42,7 +42,7 @@ def format_of(setup: Setup) -> str:
     model, path = setup.model, setup.path
     if model.format or model.is_python or path is None:
         return model.format or "python"
-    if model.task or (path / "config.json").is_file():
+    if model.task or any((path / name).is_file() for name in ("config.json", "modules.json")):
         return "huggingface"
     found = [
         name

@@ -1,64 +1,105 @@
-"""From a model's own outputs to `probs` or an `embedding`."""
+"""`classify` and `embed` with transformers: from texts or images to `probs` or an `embedding`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.formats.huggingface.repository import Repository
-from ensemble_runtime.models.torch_host import Function
-from ensemble_runtime.signature import ANY, BATCH, Holds, TensorType
-
-# By the names in a sentence-transformers repository. Texts are padded on the right.
-_POOLING: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "cls": lambda states, mask: states[:, 0],
-    "mean": lambda states, mask: states.masked_fill(mask == 0, 0).sum(1) / mask.sum(1),
-    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
-    "lasttoken": lambda states, mask: states.take_along_dim(mask.sum(1, keepdim=True) - 1, 1)[:, 0],
-}
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded
+from ensemble_runtime.models.formats.huggingface import images, text
+from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for, tolerance_for
+from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
+from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.signature import BATCH, Holds, Signature, TensorType
+from ensemble_runtime.tensors import Array, Tensors, strings
 
 
-def classify(repository: Repository) -> tuple[Function, TensorType]:
+def load(pretrained: Pretrained) -> Loaded:
+    setup, task = pretrained.setup, pretrained.repository.task
+    if pretrained.kind is None:
+        raise LoadError(f"`task: {task}` is for text and images, but this takes neither; use raw")
+    reader = _Texts(pretrained) if pretrained.kind == "text" else images.Images(pretrained)
+    host = host_for(partial(_probs if task == "classify" else _embedding, pretrained), setup, reader.tensors)
+    width = reader.run(reader.examples(1), host).shape[1]
+    if task == "classify":
+        holds: Holds = "logits" if _problem(pretrained) == "regression" else "probabilities"
+        output = TensorType("probs", "FP32", (BATCH, width), labels=pretrained.labels, holds=holds)
+    else:
+        output = TensorType("embedding", "FP32", (BATCH, width))
+    found = Signature((TensorType(pretrained.kind, "BYTES", (BATCH,)),), (output,))
+    signature = signature_of(setup.model, found)
+    takes, gives = signature.inputs[0].name, signature.outputs[0].name
+    borrow_threads(pretrained.model, setup)
+    return Loaded(
+        signature,
+        lambda inputs: {gives: reader.run(list(inputs[takes]), host)},
+        isolated=True,
+        instances=host.instances,
+        tolerance=tolerance_for(pretrained.model, setup),
+        example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
+        prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
+        on_unbatched=reader.grouper.stop_padding if isinstance(reader, _Texts) else None,
+    )
+
+
+def _problem(pretrained: Pretrained) -> str | None:
+    return getattr(pretrained.config, "problem_type", None)
+
+
+def _probs(pretrained: Pretrained, values: Mapping[str, Any]) -> torch.Tensor:
     """As transformers' pipelines do it."""
-    labels, problem = repository.labels, getattr(repository.config, "problem_type", None)
-    independent = problem == "multi_label_classification" or len(labels) == 1
-
-    def function(values: Mapping[str, Any]) -> torch.Tensor:
-        logits = repository.tensors(values)["logits"].float()
-        return logits if problem == "regression" else logits.sigmoid() if independent else logits.softmax(-1)
-
-    holds: Holds = "logits" if problem == "regression" else "probabilities"
-    return function, TensorType("probs", "FP32", (BATCH, len(labels)), labels=labels, holds=holds)
+    logits = pretrained.tensors(values)["logits"].float()
+    if _problem(pretrained) == "regression":
+        return logits
+    independent = _problem(pretrained) == "multi_label_classification" or logits.shape[-1] == 1
+    return logits.sigmoid() if independent else logits.softmax(-1)
 
 
-def embed(repository: Repository) -> tuple[Function, TensorType]:
-    """As sentence-transformers does it. Without its settings, a text is the mean of its tokens."""
-    modules = {
-        module["type"].rpartition(".")[2]: module["path"] for module in repository.read("modules.json")
-    }
-    settings = repository.read(f"{modules['Pooling']}/config.json") if "Pooling" in modules else {}
-    modes = [
-        key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
-        for key, value in settings.items()
-        if key.startswith("pooling_mode_") and value
-    ] or [str(settings.get("pooling_mode", "mean"))]
-    unknown = [*(set(modules) - {"Transformer", "Pooling", "Normalize"}), *(set(modes) - set(_POOLING))]
-    if unknown or len(modes) > 1:
-        raise LoadError(f"`embed` cannot pool with {listed(unknown or modes)}; serve it as a Python model")
+def _embedding(pretrained: Pretrained, values: Mapping[str, Any]) -> torch.Tensor:
+    """The projection of a model that has one, such as CLIP; else its pooler's output, or its first token."""
+    result = pretrained.tensors(values)
+    for name in ("image_embeds", "text_embeds", *(["pooler_output"] if pretrained.has_pooler else [])):
+        if name in result and result[name].shape[2:].numel() == 1:  # a convolution leaves [batch, n, 1, 1]
+            return result[name].flatten(1).float()
+    states = result.get("last_hidden_state")
+    if pretrained.kind == "image" and not pretrained.has_towers and states is not None and states.ndim == 3:
+        return states[:, 0].float()
+    raise LoadError(f"none of its outputs ({listed(result)}) is one embedding a row; use `task: raw`")
 
-    def function(values: Mapping[str, Any]) -> torch.Tensor:
-        result = repository.tensors(values)
-        if repository.kind == "text":
-            pooled = _POOLING[modes[0]](
-                result["last_hidden_state"].float(), values["attention_mask"][..., None]
-            )
-        elif repository.has_pooler and "pooler_output" in result:
-            pooled = result["pooler_output"].flatten(1).float()
-        else:
-            pooled = result["last_hidden_state"][:, 0].float()
-        return torch.nn.functional.normalize(pooled) if "Normalize" in modules else pooled
 
-    config = repository.config
-    width = getattr(config, "hidden_size", None) or getattr(config, "hidden_sizes", [ANY])[-1]
-    return function, TensorType("embedding", "FP32", (BATCH, width))
+class _Texts:
+    def __init__(self, pretrained: Pretrained) -> None:
+        self._tokenizer = tokenizer = pretrained.tokenizer
+        truncate = pretrained.repository.options["truncate"]
+        self._limit = text.Limit(pretrained.most_tokens, truncate, tokenizer.truncation_side)
+        # SigLIP was trained on texts that are padded to its full length, and reads the last position.
+        self._full_length = pretrained.config.model_type.startswith("siglip")
+        names = tokenizer.model_input_names if self._full_length else None
+        self.tensors = text.token_types(pretrained.model, tokenizer, names)
+        self.grouper = text.Grouper(
+            pretrained.setup, pretrained.model, tokenizer, self.tensors, self._limit.most
+        )
+
+    def examples(self, rows: int) -> list[bytes]:
+        return text.examples(rows, self._limit.most)
+
+    def run(self, texts: list[bytes], host: Host) -> Array:
+        return self.grouper.run(self._tokens(texts), host)
+
+    def dense(self, texts: list[bytes]) -> Tensors:
+        return self.grouper.dense(self._tokens(texts))
+
+    def _tokens(self, texts: list[bytes]) -> text.Tokens:
+        tokens: text.Tokens = self._tokenizer(
+            list(map(self._limit.decoded, texts)),
+            truncation=True,
+            max_length=self._limit.max_length,
+            return_attention_mask=True,
+        )
+        self._limit.check(tokens)
+        if self._full_length:
+            tokens = self._tokenizer.pad(tokens, padding="max_length", max_length=self._limit.most)
+        return tokens

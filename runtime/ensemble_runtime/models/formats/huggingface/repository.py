@@ -1,20 +1,20 @@
-"""Opens a downloaded transformers repository: its task, its model, and what prepares the model's inputs."""
+"""A downloaded repository: its settings, its task, and which library loads it. Nothing here holds weights."""
 
 import json
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 import transformers
-from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.format import Setup
-from ensemble_runtime.models.torch_host import PRECISIONS, device_of, weights_of, widen
+from ensemble_runtime.models.torch_host import PRECISIONS
 
-_CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
+CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
-_NO_LIMIT = 1_000_000
+# Where CrossEncoder kept its activation in config.json, before it wrote a modules.json.
+_CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
+NEEDS_TRUST = "it needs code from its repository; read that, then set options.trustRemoteCode"
 
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
@@ -22,85 +22,83 @@ transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 
 class Repository:
     def __init__(self, setup: Setup) -> None:
-        if setup.path is None or not (setup.path / "config.json").is_file():
+        if setup.path is None or not any((setup.path / n).is_file() for n in ("config.json", "modules.json")):
             raise LoadError("a Hugging Face model is a folder with a config.json, but there is none")
-        self.setup, self.path = setup, setup.path
+        self.setup = setup
+        self.path = setup.path
         self.options = setup.options(truncate=False, trustRemoteCode=False)
-        self._from = {"trust_remote_code": self.options["trustRemoteCode"], "local_files_only": True}
-        config = self.read("config.json")
-        if "auto_map" in config and not self.options["trustRemoteCode"]:
-            if config.get("model_type") not in transformers.CONFIG_MAPPING:
-                raise LoadError(
-                    "it needs code from its repository; read that, then set options.trustRemoteCode"
-                )
-            del config["auto_map"]
-        self._architecture = (config.get("architectures") or ["AutoModel"])[0]
+        self.trusted: bool = self.options["trustRemoteCode"]
+        self.load_options = {"trust_remote_code": self.trusted, "local_files_only": True}
+        self.dtype = PRECISIONS.get(setup.model.precision, "auto")
+        self.config = self.read("config.json")
+        known = self.config.get("model_type") in transformers.CONFIG_MAPPING
+        if "auto_map" in self.config and not (self.trusted or known):
+            raise LoadError(NEEDS_TRUST)
+        self.has_modules = (self.path / "modules.json").is_file()
+        # The class of sentence-transformers that saved it, if that is recorded.
+        self.saved_by = self.read("config_sentence_transformers.json").get("model_type")
+        self.architecture = self._architecture()
         self.task = setup.model.task or self._usual_task()
-        self.model = self._load(config.get("auto_map", {}))
-        self.saved = widen(weights_of(self.model), setup)
-        self.config = self.model.config
-        self.kind = {"input_ids": "text", "pixel_values": "image"}.get(str(self.model.main_input_name))
 
     def read(self, name: str) -> Any:
         """A JSON file of the repository; empty if there is none."""
         return json.loads((self.path / name).read_bytes()) if (self.path / name).is_file() else {}
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(self.path, **self._from)
-        # Without its files, transformers makes one that knows only its special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise LoadError("its tokenizer's files are missing; save the tokenizer beside the model")
-        return tokenizer
-
-    @cached_property
-    def image_processor(self) -> Any:
-        return AutoImageProcessor.from_pretrained(self.path, **self._from)
-
-    @cached_property
-    def most_tokens(self) -> int:
-        positions = getattr(self.config, "max_position_embeddings", None) or -1
-        # RoBERTa and its kin count positions from after the padding's.
-        table = getattr(getattr(self.model.base_model, "embeddings", None), "position_embeddings", None)
-        if (padding := getattr(table, "padding_idx", None)) is not None:
-            positions -= padding + 1
-        return int(min(self.tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT))
+    @property
+    def is_timm(self) -> bool:
+        return "pretrained_cfg" in self.config
 
     @property
-    def labels(self) -> tuple[str, ...]:
-        return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
+    def is_for_sentence_transformers(self) -> bool:
+        """That library also embeds with a plain text encoder, for which it chooses a pooling."""
+        if self.task != "embed":
+            return self.task == "rerank"
+        if self.has_modules:
+            return True
+        if self.is_timm or self.architecture.endswith(("WithProjection", "TextModel")):
+            return False
+        # A class from the repository's own code is unknown here, and is told by its processor.
+        model_class = getattr(transformers, self.architecture, None)
+        images = self.read("preprocessor_config.json") or "vision_config" in self.config
+        return getattr(model_class, "main_input_name", "input_ids") == "input_ids" and not images
+
+    def chosen(self, kinds: Sequence[str]) -> str | None:
+        """Which of `text` and `image` the manifest's `inputs` ask for, where a model can take both."""
+        named = [tensor.name for tensor in self.setup.model.inputs if tensor.name in kinds]
+        if len(named) > 1:
+            raise LoadError(f"it embeds {listed(named)} separately; list the model once for each")
+        return named[0] if named else None
+
+    def _architecture(self) -> str:
+        if names := self.config.get("architectures"):
+            return str(names[0])
+        if self.is_timm:
+            return (
+                "TimmWrapperForImageClassification" if self.config.get("num_classes") else "TimmWrapperModel"
+            )
+        return "AutoModel"
 
     def _usual_task(self) -> str:
-        if self._architecture.endswith(_CLASSIFIERS):
+        if self._is_cross_encoder():
+            return "rerank"
+        if self.architecture.endswith(CLASSIFIERS):
             return "classify"
-        encodes = self._architecture.endswith(_ENCODERS) and not self._architecture.endswith("LMHeadModel")
-        return "embed" if encodes or self.read("modules.json") else "raw"
+        encodes = self.architecture.endswith(_ENCODERS) and not self.architecture.endswith("LMHeadModel")
+        return "embed" if encodes or self.has_modules else "raw"
 
-    def _load(self, remote: dict[str, str]) -> Any:
-        if self.task == "classify" and not self._architecture.endswith(_CLASSIFIERS):
-            raise LoadError(
-                f"a {self._architecture} is no classifier of texts or images; use `task: raw` or embed"
-            )
-        name = "AutoModel" if self.task == "embed" else self._architecture
-        name = next((auto for auto, target in remote.items() if target.endswith(f".{name}")), name)
-        if not hasattr(transformers, name):
-            raise LoadError(f"transformers {transformers.__version__} has no {name}")
-        dtype = PRECISIONS.get(self.setup.model.precision, "auto")
-        model, report = getattr(transformers, name).from_pretrained(
-            self.path, dtype=dtype, output_loading_info=True, **self._from
-        )
-        missing = sorted(report["missing_keys"])
-        self.has_pooler = not any(key.startswith("pooler.") for key in missing)
-        if unset := [key for key in missing if self.task != "embed" or not key.startswith("pooler.")]:
-            raise LoadError(
-                f"its weights do not match its config.json; these would be random: {listed(unset)}"
-            )
-        model.config.use_cache = False
-        model.config.return_dict = True
-        return model.eval().requires_grad_(False).to(device_of(self.setup))
+    def _is_cross_encoder(self) -> bool:
+        """One label does not show it: a regressor of single texts has one too."""
+        if self.saved_by:
+            return bool(self.saved_by == "CrossEncoder")
+        # transformers records a `problem_type` when it trains a model, which may have begun as a reranker.
+        if not self.architecture.endswith("ForSequenceClassification") or self.config.get("problem_type"):
+            return False
+        model = self.setup.model
+        name = (model.uri or "").lower() if model.scheme == "hf" else ""
+        named = name.startswith("hf://cross-encoder/") or "rerank" in name
+        return named or any(key in self.config for key in _CROSS_ENCODER_KEYS)
 
-    def tensors(self, values: Any) -> dict[str, torch.Tensor]:
-        """Run the model, with floats in its own precision."""
-        dtype = self.model.dtype
-        result = self.model(**{n: v.to(dtype) if v.is_floating_point() else v for n, v in values.items()})
-        return {name: value for name, value in result.items() if isinstance(value, torch.Tensor)}
+
+def refuse_unset(names: Sequence[str]) -> None:
+    if names:
+        raise LoadError(f"its weights do not match its config.json; these would be random: {listed(names)}")

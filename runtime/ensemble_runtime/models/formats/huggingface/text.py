@@ -1,23 +1,31 @@
 """Texts of mixed length: tokenised together, then run in a few groups of similar length."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.format import bucket
-from ensemble_runtime.models.formats.huggingface.padding import skipper_of
-from ensemble_runtime.models.formats.huggingface.repository import Repository
+from ensemble_runtime.errors import InvalidError, LoadError
+from ensemble_runtime.models.format import Setup, bucket
+from ensemble_runtime.models.formats.huggingface.padding import is_worth_skipping, skipper_of
+from ensemble_runtime.models.torch_host import Host
 from ensemble_runtime.signature import BATCH, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 
+Tokens: TypeAlias = Mapping[str, list[list[int]]]  # by the model's input, each row without padding
+
 CHARACTERS_PER_TOKEN = 100  # more text than this for each token that fits is not even tokenised
+NO_LIMIT = 1_000_000
 
 # What one more call of the model costs, in tokens: reading the weights, or launching the kernels.
 # Padding that is skipped costs a fraction of a token.
 _CALL_TOKENS = {"cpu": 32, "cpu, skipping": 256, "cuda": 2048, "cuda graph": 256}
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
+_WORDS = (
+    *("a", "good", "film", "the", "bad", "boat", "leaves", "at", "noon", "indeed", "why", "is", "water"),
+    *("cold", "in", "winter", "we", "love", "music", "not", "very", "long", "city"),
+)
 
 
 def groups(lengths: Sequence[int], call_tokens: int) -> list[list[int]]:
@@ -39,79 +47,110 @@ def groups(lengths: Sequence[int], call_tokens: int) -> list[list[int]]:
     return found
 
 
-def token_types(repository: Repository) -> tuple[TensorType, ...]:
-    names = dict.fromkeys(["input_ids", "attention_mask", *repository.tokenizer.model_input_names])
+def examples(rows: int, most_tokens: int, seed: int = 0) -> list[bytes]:
+    """Short enough to be cheap, and to fit even where each letter is a token."""
+    source = np.random.default_rng(seed)
+    most_words = min(max(most_tokens // 8, 1), 12)
+    return [" ".join(source.choice(_WORDS, 1 + (2 + 5 * row) % most_words)).encode() for row in range(rows)]
+
+
+def refuse_empty_tokenizer(tokenizer: Any) -> None:
+    # Without its files, transformers makes one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise LoadError("its tokenizer's files are missing; save the tokenizer beside the model")
+
+
+def most_tokens(model: Any, configured: int) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or -1
+    # RoBERTa and its kin count positions from after the padding's.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (padding := getattr(table, "padding_idx", None)) is not None:
+        positions -= padding + 1
+    return int(min(configured, positions if positions > 0 else NO_LIMIT))
+
+
+def token_types(model: Any, tokenizer: Any, names: Iterable[str] | None = None) -> tuple[TensorType, ...]:
+    names = names or dict.fromkeys(["input_ids", "attention_mask", *tokenizer.model_input_names])
     # A decoder's classifier finds the last real token by the padding id in the model's configuration.
-    ids = (getattr(repository.config, "pad_token_id", None), repository.tokenizer.pad_token_id, 0)
+    ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
     padding = {"input_ids": next(value for value in ids if value is not None and value >= 0)}
     return tuple(TensorType(name, "INT64", (BATCH, "length"), padding.get(name, 0)) for name in names)
 
 
-class Text:
-    def __init__(self, repository: Repository) -> None:
-        setup = repository.setup
-        self.tensors = token_types(repository)
-        self._tokenizer, self._truncate = repository.tokenizer, repository.options["truncate"]
-        sentences = repository.read("sentence_bert_config.json") if repository.task == "embed" else {}
-        self._most = min(repository.most_tokens, sentences.get("max_seq_length") or repository.most_tokens)
-        unpadded = getattr(repository.config, "pad_token_id", None) is None
-        self._alone = repository.task == "classify" and unpadded  # it could not tell padding from text
-        self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
-        self.skipper = skipper_of(repository.model)
-        way = "cuda graph" if self._buckets else "cpu, skipping" if self.skipper else setup.device
-        self._call_tokens = _CALL_TOKENS[way]
-        # Padding on the left would move each token to another place in a table of positions.
-        absolute = any(name.endswith(_POSITION_TABLES) for name, _ in repository.model.named_modules())
-        self._left = repository.task == "classify" and self._tokenizer.padding_side == "left" and not absolute
+class Limit:
+    """How long a text may be. A longer one is refused, or cut if `truncate` is set."""
 
-    def stop_padding(self) -> None:
-        self._alone, self._buckets = True, False
+    def __init__(self, most: int, truncate: bool, side: str = "right") -> None:
+        self.most = most
+        self.max_length = most + (not truncate)  # one token too many shows that a text is too long
+        self._truncate = truncate
+        self._side = side
 
-    def examples(self, rows: int) -> list[bytes]:
-        return [b"A good film" + b" indeed" * min(row, self._most // 8) for row in range(rows)]
-
-    def run(self, texts: list[bytes], model: Callable[[Tensors], Array]) -> Array:
-        tokens = self._tokens(texts)
-        lengths = list(map(len, tokens["input_ids"]))
-        calls = [[row] for row in range(len(texts))] if self._alone else groups(lengths, self._call_tokens)
-        answers = np.concatenate([model(self._padded(tokens, rows)) for rows in calls])
-        return answers[np.argsort(list(itertools.chain(*calls)))]
-
-    def dense(self, texts: list[bytes]) -> Tensors:
-        return self._padded(self._tokens(texts), range(1 if self._alone else len(texts)))
-
-    def _tokens(self, texts: list[bytes]) -> dict[str, list[list[int]]]:
-        # One token too many is enough to tell that a text is too long.
-        tokens = self._tokenizer(
-            list(map(self._decoded, texts)),
-            truncation=True,
-            max_length=self._most + (not self._truncate),
-            return_attention_mask=True,
-        )
-        for ids in tokens["input_ids"]:
-            if len(ids) > self._most:
-                raise self._too_long()
-            if not ids:
-                raise InvalidError("a text is empty, and this model needs at least one token")
-        return dict(tokens)
-
-    def _decoded(self, text: bytes) -> str:
+    def decoded(self, text: bytes) -> str:
         try:
             decoded = text.decode()
         except UnicodeDecodeError:
             raise InvalidError("a text is not UTF-8") from None
-        most = self._most * CHARACTERS_PER_TOKEN
+        most = self.most * CHARACTERS_PER_TOKEN
         if len(decoded) > most and not self._truncate:
             raise self._too_long()
-        return decoded[-most:] if self._tokenizer.truncation_side == "left" else decoded[:most]
+        return decoded[-most:] if self._side == "left" else decoded[:most]
+
+    def check(self, tokens: Tokens) -> None:
+        for ids in tokens["input_ids"]:
+            if len(ids) > self.most:
+                raise self._too_long()
+            if not ids:
+                raise InvalidError("a text is empty, and this model needs at least one token")
 
     def _too_long(self) -> InvalidError:
         return InvalidError(
-            f"a text is longer than the limit of {self._most} tokens; shorten it, "
+            f"a text is longer than the limit of {self.most} tokens; shorten it, "
             "or set options.truncate on the model"
         )
 
-    def _padded(self, tokens: dict[str, list[list[int]]], rows: Sequence[int]) -> Tensors:
+
+class Grouper:
+    """Pads the tokens of a transformers model, and runs them in groups."""
+
+    def __init__(
+        self, setup: Setup, model: Any, tokenizer: Any, tensors: tuple[TensorType, ...], most: int
+    ) -> None:
+        self.tensors = tensors
+        self._most = most
+        unpadded = getattr(model.config, "pad_token_id", None) is None
+        # Such a classifier could not tell padding from text.
+        self._alone = unpadded and type(model).__name__.endswith("ForSequenceClassification")
+        self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
+        self._skipper = skipper_of(model)
+        way = "cuda graph" if self._buckets else "cpu, skipping" if self._skipper else setup.device
+        self._call_tokens = _CALL_TOKENS[way]
+        # Padding on the left would move each token to another place in a table of positions.
+        absolute = any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules())
+        self._left = tokenizer.padding_side == "left" and not absolute
+
+    def stop_padding(self) -> None:
+        self._alone = True
+        self._buckets = False
+
+    def run(self, tokens: Tokens, host: Host) -> Array:
+        lengths = list(map(len, tokens["input_ids"]))
+        calls = [[row] for row in range(len(lengths))] if self._alone else groups(lengths, self._call_tokens)
+        answers = np.concatenate([self._call(self._padded(tokens, rows), host) for rows in calls])
+        return answers[np.argsort(list(itertools.chain(*calls)))]
+
+    def dense(self, tokens: Tokens) -> Tensors:
+        return self._padded(tokens, range(1 if self._alone else len(tokens["input_ids"])))
+
+    def _call(self, tensors: Tensors, host: Host) -> Array:
+        if self._skipper and is_worth_skipping(mask := tensors["attention_mask"]):
+            with self._skipper.skipping(mask):
+                (answer,) = host.uncompiled(tensors).values()
+        else:
+            (answer,) = host(tensors).values()
+        return answer
+
+    def _padded(self, tokens: Tokens, rows: Sequence[int]) -> Tensors:
         length = max(len(tokens["input_ids"][row]) for row in rows)
         if self._buckets:
             length = min(bucket(max(length, 16)), self._most)

@@ -1,0 +1,152 @@
+"""`embed` and `rerank` with sentence-transformers, which applies every setting that was saved with a model.
+
+The library tokenises and computes. Between the two, `encoding.py` groups the texts by length.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.base.modules import Router, Transformer
+
+from ensemble_runtime.errors import InvalidError, LoadError, listed
+from ensemble_runtime.models.declared import signature_of
+from ensemble_runtime.models.format import Loaded
+from ensemble_runtime.models.formats.huggingface.encoding import Encoder, Prompt
+from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, tolerance_for
+from ensemble_runtime.models.formats.huggingface.repository import NEEDS_TRUST, Repository, refuse_unset
+from ensemble_runtime.models.formats.huggingface.text import refuse_empty_tokenizer
+from ensemble_runtime.models.torch_host import device_of, weights_of, widen
+from ensemble_runtime.signature import BATCH, Signature, TensorType
+from ensemble_runtime.tensors import Array, Tensors, scalar, strings
+
+PROMPT_NAME = "prompt_name"
+
+logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
+
+
+def load(repository: Repository) -> Loaded:
+    setup, reranks = repository.setup, repository.task == "rerank"
+    model = _model(repository)
+    inputs = _inputs(repository, model)
+    prompts = _prompts(model)
+    encoder = Encoder(repository, model, prompts.values(), takes_images=inputs[0].name == "image")
+    width = encoder.run(encoder.examples(1, len(inputs)), prompts[""]).shape[1]
+    output = _score(model, width) if reranks else TensorType("embedding", "FP32", (BATCH, width))
+    signature = _signature(repository, Signature(inputs, (output,)), prompts)
+    takes, gives = [tensor.name for tensor in signature.inputs[: len(inputs)]], signature.outputs[0].name
+    defaults = {t.name: scalar(t.name, "BYTES", t.default or "") for t in signature.inputs[len(inputs) :]}
+
+    def columns(tensors: Tensors) -> list[Sequence[bytes]]:
+        return [list(tensors[name]) for name in takes]
+
+    def forward(tensors: Tensors) -> Tensors:
+        prompt = _chosen(prompts, tensors.get(PROMPT_NAME, defaults.get(PROMPT_NAME)))
+        answer = encoder.run(columns(tensors), prompt)
+        return {gives: answer[:, 0] if len(output.shape) == 1 else answer}
+
+    def example(rows: int) -> Tensors:
+        made = zip(takes, encoder.examples(rows, len(takes)), strict=True)
+        return defaults | {name: strings(values, [rows]) for name, values in made}
+
+    borrow_threads(model, setup)
+    return Loaded(
+        signature,
+        forward,
+        isolated=True,
+        instances=encoder.instances,
+        tolerance=tolerance_for(model, setup),
+        example=example,
+        prepare=lambda batches: encoder.prepare(list(map(columns, batches))),
+        on_unbatched=encoder.stop_padding,
+    )
+
+
+def _model(repository: Repository) -> Any:
+    if repository.saved_by not in (None, "SentenceTransformer", "CrossEncoder"):
+        raise LoadError(f"a {repository.saved_by} gives no dense embedding; serve it as a Python model")
+    kind = CrossEncoder if repository.task == "rerank" else SentenceTransformer
+    try:
+        model = kind(
+            str(repository.path),
+            device=str(device_of(repository.setup)),
+            model_kwargs={"dtype": repository.dtype},
+            trust_remote_code=repository.trusted,
+            local_files_only=True,
+        )
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise LoadError(NEEDS_TRUST) from None
+        raise
+    for module in model.modules():
+        if isinstance(module, Transformer):
+            _check(module, uses_pooler=kind is CrossEncoder)
+    if repository.dtype != "auto":  # `model_kwargs` reaches only the modules that transformers loads
+        model.to(repository.dtype)
+    widen(weights_of(model), repository.setup)
+    return model.eval().requires_grad_(False)
+
+
+def _check(module: Any, uses_pooler: bool) -> None:
+    """The library only logs what is missing, and goes on with random weights or an empty vocabulary."""
+    # transformers marks each weight that it has read from a file.
+    unset = [name for name, w in module.model.named_parameters() if not hasattr(w, "_is_hf_initialized")]
+    refuse_unset([name for name in unset if uses_pooler or not name.startswith("pooler.")])
+    if isinstance(tokenizer := module.tokenizer, transformers.PreTrainedTokenizerBase):
+        refuse_empty_tokenizer(tokenizer)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # GPT-2 has none
+
+
+def _inputs(repository: Repository, model: Any) -> tuple[TensorType, ...]:
+    if repository.task == "rerank":
+        return TensorType("text", "BYTES", (BATCH,), broadcast=True), TensorType(
+            "text_pair", "BYTES", (BATCH,)
+        )
+    kinds = [kind for kind in ("text", "image") if model.supports(kind)]
+    if not kinds:
+        raise LoadError("`task: embed` is for text and images, but this takes neither; use raw")
+    return (TensorType(repository.chosen(kinds) or kinds[0], "BYTES", (BATCH,)),)
+
+
+def _score(model: Any, width: int) -> TensorType:
+    if width == 1:
+        return TensorType("score", "FP32", (BATCH,))
+    names = getattr(model.config, "id2label", {})
+    labels = tuple(str(label) for _, label in sorted(names.items())) if len(names) == width else None
+    return TensorType("score", "FP32", (BATCH, width), labels=labels)
+
+
+def _prompts(model: Any) -> dict[str, Prompt]:
+    """By name, with the default under "". A Router's route is taken by the name that it has."""
+    routes = [name for module in model if isinstance(module, Router) for name in module.sub_modules]
+    prompts = {
+        name: Prompt(model.prompts.get(name) or "", route=name if name in routes else None)
+        for name in (*model.prompts, *routes)
+    }
+    return prompts | {"": Prompt(model.prompts.get(model.default_prompt_name) or "", route=None)}
+
+
+def _signature(repository: Repository, found: Signature, prompts: dict[str, Prompt]) -> Signature:
+    """Only a model with prompts takes `prompt_name`. A manifest that renames the rest need not list it."""
+    manifest = repository.setup.model
+    if len(set(prompts.values())) == 1 and not prompts[""].text:
+        return signature_of(manifest, found)
+    name = TensorType(PROMPT_NAME, "BYTES", (), default="")
+    if any(tensor.name == PROMPT_NAME for tensor in manifest.inputs):
+        signature = signature_of(manifest, replace(found, inputs=(*found.inputs, name)))
+        _chosen(prompts, scalar(PROMPT_NAME, "BYTES", signature.inputs[-1].default or ""))
+        return signature
+    signature = signature_of(manifest, found)
+    return replace(signature, inputs=(*signature.inputs, name))
+
+
+def _chosen(prompts: dict[str, Prompt], given: Array | None) -> Prompt:
+    name = "" if given is None else given.item().decode(errors="replace")
+    if name not in prompts:
+        raise InvalidError(
+            f"unknown {PROMPT_NAME} {name!r:.80}; the names are {listed(filter(None, prompts))}"
+        )
+    return prompts[name]
