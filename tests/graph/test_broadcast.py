@@ -50,7 +50,7 @@ async def test_a_stream_is_sliced_after_the_query_is_repeated():
 
 
 async def test_only_requests_with_equal_rows_are_bundled():
-    endpoint = build({}, m=scorer())
+    endpoint = build({}, m=scorer(seconds=0.0001))
     for _ in range(20):  # until the model is known to be quick
         await only(endpoint, [1, 2], query=[1, 2])
     assert endpoint.bundle_size(request([1, 2], query=[1, 2])) == 16

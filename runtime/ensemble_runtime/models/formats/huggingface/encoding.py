@@ -83,7 +83,8 @@ class Encoder:
         model, setup = self._model, self._repository.setup
         module: Any = model[0]
         if isinstance(module, Router):
-            module = dict(module.sub_modules).get(prompt.route or module.default_route or "", [None])[0]
+            route = prompt.route or module.default_route
+            module = next(module.sub_modules[route].children()) if route else None
         if type(module) is not Transformer or self._takes_media:
             return None
         saved = {**module.processing_kwargs.get("text", {}), **module.processing_kwargs.get("common", {})}
