@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export DO_NOT_TRACK ?= 1
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: help setup tools demo lint format test test-cluster test-gpu bench bench-all chaos generate constraints clean
+.PHONY: help setup tools demo lint format test test-lowest test-cluster test-gpu bench bench-all chaos generate constraints clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' Makefile
@@ -40,6 +40,9 @@ format: setup ## Format the code
 
 test: tools ## Run every test that needs no cluster
 	$(BIN)/pytest $(ARGS)
+
+test-lowest: tools ## Run a short choice of the tests at the lowest versions that pyproject.toml allows
+	hack/test-lowest $(ARGS)
 
 test-cluster: tools ## Build the images and test on a real one-node cluster (needs root)
 	hack/test-cluster $(ARGS)
