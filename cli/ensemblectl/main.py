@@ -1,6 +1,8 @@
 """The entry point. A subcommand's module is imported only when it is used, so that each starts quickly."""
 
 import importlib
+import io
+import sys
 from typing import Any
 
 import click
@@ -43,3 +45,7 @@ def main() -> None:
     For shell completion, add this to your shell's start-up file (zsh_source for zsh):
       eval "$(_ENSEMBLECTL_COMPLETE=bash_source ensemblectl)"
     """
+    # Windows would write to a file or a pipe in a code page that lacks most characters.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)

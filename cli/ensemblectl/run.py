@@ -1,5 +1,6 @@
 """`ensemblectl run`. The work is in `local/`."""
 
+import sys
 from pathlib import Path
 
 import click
@@ -24,6 +25,11 @@ def run(file: Path, port: int, grpc_port: int | None, host: str, split: bool, na
     ConfigMaps, and the Secret of `spec.auth`, are read from the same file. Ctrl-C finishes the requests in
     flight and stops.
     """
+    if sys.platform == "win32":
+        raise click.ClickException(
+            "`run` needs Linux, macOS or WSL (https://learn.microsoft.com/windows/wsl/install). "
+            "The other commands and the Python client work on Windows."
+        )
     from ensemblectl.local.serve import serve
 
     if grpc_port is None:

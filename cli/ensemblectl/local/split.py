@@ -92,7 +92,7 @@ class _Supervisor:
 
     async def _keep(self, member: Member) -> None:
         file = self._folder / f"{member.name}.json"
-        file.write_text(member.config.dumps())
+        file.write_text(member.config.dumps(), "utf-8")
         pause = _FIRST_PAUSE
         while not self._stopping.is_set():
             member.ready.clear()

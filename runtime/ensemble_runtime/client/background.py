@@ -10,9 +10,8 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import uvloop
-
 from ensemble_runtime.client.calls import Calls, Message, Outputs
+from ensemble_runtime.client.event_loop import new_event_loop
 
 T = TypeVar("T")
 _CLOSED = "the client is closed, or the program is ending"
@@ -39,7 +38,7 @@ class Background:
         self._callbacks = ThreadPoolExecutor(
             sys.maxsize, "ensemble-client", setattr, (self._ours, "it", True)
         )
-        self._loop = uvloop.new_event_loop()
+        self._loop = new_event_loop()
         self._thread = threading.Thread(target=self._live, name="ensemble-client", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # a program that never closes its client still finishes what it submitted

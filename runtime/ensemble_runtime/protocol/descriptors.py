@@ -28,7 +28,7 @@ def pool() -> Any:
 
 
 def _read(name: str) -> FileDescriptorProto:
-    text = re.sub(r"//.*", "", (files("ensemble_runtime.protocol") / name).read_text())
+    text = re.sub(r"//.*", "", (files("ensemble_runtime.protocol") / name).read_text("utf-8"))
     imports = re.findall(r'import "(.*)";', text)
     file = FileDescriptorProto(name=name, package="inference", syntax="proto3", dependency=imports)
     for kind, title, body in _BLOCK.findall(text):
