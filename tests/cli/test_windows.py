@@ -66,6 +66,7 @@ def test_a_file_saved_on_windows_renders_the_same_objects(tmp_path, encoding):
 def test_check_and_graph_write_utf_8(tmp_path):
     good = manifest(tmp_path, outputs={"out": f"m.{NAME}"})
     assert "is valid" in like_windows(COMMAND, "check", good)
+    assert "is valid" in like_windows(COMMAND, "check", "--cluster", good)
     assert f"← m.{NAME}" in like_windows(COMMAND, "graph", good)
     assert NAME in like_windows(COMMAND, "check", manifest(tmp_path, outputs={"out": "m.other"}), status=1)
 
