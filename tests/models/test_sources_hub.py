@@ -1,11 +1,20 @@
+# ruff: noqa: F811  # the fixtures are imported
+import shutil
+import time
+from email.utils import formatdate
 from types import SimpleNamespace
 
 import huggingface_hub
+import numpy as np
+import onnx
 import pytest
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.sources.hub import choose
-from tests.models.sources import empty_cache, fetch  # noqa: F401
+from ensemble_runtime.models.sources import hub, remote
+from ensemble_runtime.models.sources.hub_files import choose
+from tests.models.loading import load, run
+from tests.models.mock_hub import mock_hub  # noqa: F401
+from tests.models.sources import contents, empty_cache, fetch  # noqa: F401
 
 SETTINGS = ["1_Pooling/config.json", "config.json", "vocab.txt"]
 COPIES = ["tf_model.h5", "onnx/config.json", "onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx"]
@@ -52,19 +61,100 @@ def test_a_real_repository_is_fetched_and_then_found_offline(monkeypatch):
         fetch("hf://nobody/nothing")
 
 
+@pytest.mark.parametrize("root", [["config.json", "model.safetensors"], []])
+def test_each_module_of_sentence_transformers_brings_one_form_of_its_weights(root):
+    wanted = ["modules.json", "2_Dense/config.json", "2_Dense/model.safetensors", *root]
+    wanted += ["1_Router/query_0_Transformer/spiece.model", "1_Router/query_0_Transformer/pytorch_model.bin"]
+    others = ["2_Dense/pytorch_model.bin", "checkpoint-500/model.safetensors", "onnx/model.onnx"]
+    assert sorted(choose(sorted(wanted + others), "")[0]) == sorted(wanted)
+
+
+def test_shards_may_repeat_the_suffix():
+    names = ["config.json", "model.safetensors-00001-of-00001.safetensors", "model.safetensors.index.json"]
+    assert choose(names, "") == (names, "")
+
+
+URI = "hf://org/name"
+ENCODER = {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"weights"}
+
+
 @pytest.mark.parametrize("pinned", [False, True])
-def test_a_file_damaged_in_the_hubs_cache_is_downloaded_again(tmp_path, monkeypatch, pinned):
-    (kept := tmp_path / "commit" / "model.onnx").parent.mkdir()
-
-    def download(repository, name, revision, force_download=False):
-        if force_download or not kept.exists():
-            kept.write_text("whole")
-        return kept
-
-    info = SimpleNamespace(sha="commit", siblings=[SimpleNamespace(rfilename=kept.name)])
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    first = fetch("hf://org/name")
-    kept.write_text("damaged")
-    assert fetch("hf://org/name", sha256=first.digest if pinned else None) == first
+def test_a_file_damaged_in_the_hubs_cache_is_downloaded_again(mock_hub, pinned):
+    mock_hub.files = {"model.onnx": b"whole"}
+    first = fetch(URI)
+    first.path.resolve().write_text("wrong")
+    assert fetch(URI, sha256=first.digest if pinned else None) == first
     assert first.path.read_text() == "whole"
+
+
+@pytest.mark.parametrize("location", ["model.onnx.data", "weights.bin", "w" * 130])
+async def test_onnx_with_external_weights_loads_from_the_shared_store_of_blobs(tmp_path, mock_hub, location):
+    graph = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 17]>'
+        "net (float[batch, 2] x) => (float[batch, 2] y) {y = Mul(x, w)}"
+    )
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2, 3]), "w"))
+    onnx.save(graph, tmp_path / "model.onnx", save_as_external_data=True, location=location, size_threshold=0)
+    mock_hub.files = {f"onnx/{name}": (tmp_path / name).read_bytes() for name in ("model.onnx", location)}
+    mock_hub.cache_as_xet_does()
+
+    runner = await load({"name": "m", "uri": URI})
+
+    np.testing.assert_array_equal((await run(runner, x=np.float32([[1, 10]])))["y"], [[2, 30]])
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    monkeypatch.setattr(remote, "time", SimpleNamespace(time=time.time, sleep=(slept := []).append))
+    return slept
+
+
+@pytest.mark.parametrize("fault", [429, 500, 503, "closed", "silent"])
+@pytest.mark.parametrize("own_cache", [True, False])
+def test_a_cached_model_starts_at_once_while_the_hub_is_down(
+    tmp_path, monkeypatch, mock_hub, pauses, caplog, fault, own_cache
+):
+    mock_hub.files = ENCODER
+    digest = fetch(URI).digest
+    if not own_cache:
+        shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr(hub, "_SECONDS_IF_CACHED", 0.1)
+    mock_hub.fail(fault, retry_after="30")
+
+    assert fetch(URI).digest == digest
+    assert (mock_hub.requests, pauses) == (1, [])
+    assert "using the cached commit" in caplog.text
+
+
+def test_a_new_commit_is_taken_and_a_refusal_is_not_hidden_by_the_cache(mock_hub):
+    mock_hub.files = ENCODER
+    fetch(URI)
+    mock_hub.files = ENCODER | {"model.safetensors": b"newer"}
+    assert (fetch(URI).path / "model.safetensors").read_bytes() == b"newer"
+    mock_hub.fail(403)
+    with pytest.raises(LoadError, match="the hub answered 403"):
+        fetch(URI)
+
+
+@pytest.mark.parametrize("with_modules", [True, False])
+def test_another_programs_download_of_an_encoder_is_used_only_with_its_modules(
+    mock_hub, pauses, with_modules
+):
+    mock_hub.files = ENCODER | {"modules.json": b"[]"}
+    for name in mock_hub.files if with_modules else ENCODER:
+        huggingface_hub.hf_hub_download("org/name", name)
+    mock_hub.fail(503)
+    if with_modules:
+        assert contents(fetch(URI).path) == mock_hub.files
+    else:
+        with pytest.raises(LoadError, match=r"the hub answered 503 \(tried 3 times\)"):
+            fetch(URI)
+
+
+@pytest.mark.parametrize(("header", "seconds"), [("12", 12), ("86400", 60), ("date", 40), ("soon", 0)])
+def test_retry_after_is_honoured_up_to_a_minute(mock_hub, pauses, header, seconds):
+    mock_hub.files = ENCODER
+    header = formatdate(time.time() + 40, usegmt=True) if header == "date" else header
+    mock_hub.fail(429, retry_after=header, times=1)
+    assert contents(fetch(URI).path) == ENCODER
+    assert pauses == [pytest.approx(seconds, rel=0.2)]

@@ -3,65 +3,135 @@
 They are kept in huggingface_hub's own cache, which other programs share, and linked from ours.
 """
 
-import re
+import json
+import logging
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
-from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.sources.artifact import belongs
-from ensemble_runtime.models.sources.remote import Listing, TransientError, is_transient, redact_log
+from ensemble_runtime.models.sources.hub_files import choose, external_data
+from ensemble_runtime.models.sources.remote import Listing, TransientError, redact_log, refusal
 from ensemble_runtime.spec.model import Model
 
-_ONE_FILE = {
-    "onnx": (".onnx",),
-    "pt2": (".pt2",),
-    "keras": (".keras",),
-    "torchscript": (".pt", ".pth", ".ts"),
-}
-_WEIGHTS = (
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
-    r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",
-)
-_SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
-# The copies of a transformers model that a repository keeps for other runtimes.
-_COPIES = r"(onnx|openvino|coreml)/.*|(pytorch|tf|flax|rust)_model\b.*|model\.(onnx|tflite)"
+log = logging.getLogger(__name__)
+
+_SECONDS = 30  # to wait for the hub's list of files
+_SECONDS_IF_CACHED = 5
 
 redact_log("httpx2")
+
+
+class _Files(NamedTuple):
+    commit: str
+    needed: list[str]
+    entry: str
 
 
 class Reader:
     def __init__(self, model: Model) -> None:
         self.uri = model.uri or ""
-        self.selection = "python" if model.is_python else model.format or ""
+        self._format = "python" if model.is_python else model.format or ""
         self._repository, _, revision = self.uri.removeprefix("hf://").partition("@")
-        self._revision = revision or None
+        self._revision = revision or "main"
+        self.selection = f"{self._revision} {self._format}"
+        self._folder = Path(constants.HF_HUB_CACHE, f"models--{self._repository.replace('/', '--')}")
+        # The hub's cache cannot tell a whole download from a part, so this names the last whole one.
+        self._record = self._folder / f"ensemble-serving-{quote(self.selection, safe='')}.json"
 
     @contextmanager
     def look(self) -> Iterator[Listing]:
-        with _translated():
-            if hub.is_offline_mode():
-                snapshot = Path(
-                    hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=[])
-                )
-                commit = snapshot.name
-                names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
-            else:
-                info = hub.model_info(self._repository, revision=self._revision, timeout=30)
-                commit, names = str(info.sha), [file.rfilename for file in info.siblings or ()]
-        needed, entry = choose(sorted(filter(belongs, names)), self.selection)
-        files, afresh = (
-            {name: partial(self._link, commit, name, force) for name in needed} for force in (False, True)
-        )
-        yield Listing(f"{commit} {needed}", files, entry, afresh)
+        files, online = self._files()
+        # onnxruntime refuses weights that lie outside their graph's folder once links are followed.
+        copies = bool(files.entry) and len(files.needed) > 1
 
-    def _link(self, commit: str, name: str, force: bool, to: Path) -> None:
-        if force and hub.is_offline_mode():
-            raise LoadError("the hub's cache has a damaged copy; unset HF_HUB_OFFLINE to fetch it again")
+        def save(name: str, force: bool, to: Path) -> None:
+            if force and not online:
+                raise LoadError("the hub's cache has a damaged copy, and the hub is needed to fetch it again")
+            path = (
+                self._download(files.commit, name, force) if online else self._snapshot(files.commit) / name
+            )
+            if copies:
+                shutil.copyfile(path, to)
+            else:
+                to.symlink_to(path.resolve())
+
+        usual, afresh = (
+            {name: partial(save, name, force) for name in files.needed} for force in (False, True)
+        )
+        yield Listing(f"{files.commit} {files.needed}", usual, files.entry, afresh)
+        if online:
+            with suppress(OSError):  # the hub's cache may be read-only
+                self._record.write_text(json.dumps(files))
+
+    def _files(self) -> tuple[_Files, bool]:
+        """What to take, and whether the hub said so."""
+        if hub.is_offline_mode():
+            if files := self._found() or self._recorded():
+                return files, False
+            raise LoadError("the hub's cache does not have it; unset HF_HUB_OFFLINE to fetch it")
+        cached = self._recorded() or self._found_whole()
+        try:
+            with _translated():
+                seconds = _SECONDS_IF_CACHED if cached else _SECONDS
+                info = hub.model_info(self._repository, revision=self._revision, timeout=seconds)
+        except TransientError as error:
+            if not cached:
+                raise
+            log.warning("%s: %s; using the cached commit %s", self.uri, error, cached.commit)
+            return cached, False
+        names = sorted(filter(belongs, (file.rfilename for file in info.siblings or ())))
+        commit, (needed, entry) = str(info.sha), choose(names, self._format)
+        if entry.endswith(".onnx"):
+            needed = _with_data(needed, entry, self._download(commit, entry, force=False), names)
+        return _Files(commit, needed, entry), True
+
+    def _snapshot(self, commit: str) -> Path:
+        return self._folder / "snapshots" / commit
+
+    def _recorded(self) -> _Files | None:
+        with suppress(OSError, ValueError):
+            files = _Files(*json.loads(self._record.read_text()))
+            if all((self._snapshot(files.commit) / name).is_file() for name in files.needed):
+                return files
+        return None
+
+    def _found(self) -> _Files | None:
+        """From whatever the hub's cache holds of this revision, which another program may have fetched."""
+        with suppress(OSError, LoadError):
+            ref = self._folder / "refs" / self._revision
+            snapshot = self._snapshot(ref.read_text() if ref.exists() else self._revision)
+            paths = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
+            names = sorted(filter(belongs, paths))
+            needed, entry = choose(names, self._format)
+            if entry.endswith(".onnx"):
+                needed = _with_data(needed, entry, snapshot / entry, names)
+            return _Files(snapshot.name, needed, entry)
+        return None
+
+    def _found_whole(self) -> _Files | None:
+        """Other gaps fail the load, but an encoder without its modules.json would be pooled wrongly."""
+        files = self._found()
+        if files is None or files.entry or "modules.json" in files.needed:
+            return files
+        with suppress(OSError, ValueError, LookupError):
+            config = json.loads((self._snapshot(files.commit) / "config.json").read_text())
+            if config["architectures"][0].endswith("Classification"):
+                return files
+        return None
+
+    def _download(self, commit: str, name: str, force: bool) -> Path:
+        cached = hub.try_to_load_from_cache(self._repository, name, revision=self._revision)
+        if not force and isinstance(cached, str) and commit in Path(cached).parts:
+            return Path(cached)  # without a request, each of which counts against the hub's limits
         with _translated():
             # Asked for by the revision's name, which the hub's cache then remembers for use offline.
             path = Path(
@@ -69,36 +139,11 @@ class Reader:
             )
         if commit not in path.parts:
             raise TransientError("the repository changed during the download")
-        to.symlink_to(path.resolve())
+        return path
 
 
-def choose(names: list[str], format: str) -> tuple[list[str], str]:
-    """The files to take, and the one that is the artifact, unless they all are.
-
-    The weights come last, so that offline their presence shows that the rest arrived.
-    """
-    weights = next(filter(None, ([n for n in names if re.fullmatch(kind, n)] for kind in _WEIGHTS)), [])
-    rest = [name for name in names if name not in weights and not re.fullmatch(_COPIES, name)]
-    if format == "python":  # code may read anything
-        return (rest + weights if weights else names), ""
-    if format in ("", "huggingface") and weights and "config.json" in names:
-        return [name for name in rest if name.endswith(_SETTINGS)] + weights, ""
-    if format == "huggingface":
-        raise LoadError(f"there is no config.json with weights for transformers among {listed(names)}")
-
-    suffixes = _ONE_FILE[format] if format else (".onnx", ".pt2", ".keras")
-    found = [name for name in names if name.endswith(suffixes)]
-    if len(found) > 1:
-        found = [name for name in found if PurePosixPath(name).stem == "model"] or found
-    if not found:
-        what = f"{format} file" if format else "model in a known format"
-        raise LoadError(f"there is no {what} among {listed(names)}")
-    if len(found) > 1:
-        raise LoadError(
-            f"it could be any of {listed(found)}; set `format`, or give one file's https:// address"
-        )
-    # A large ONNX graph keeps its weights beside it, as model.onnx_data or model.onnx.data.
-    return [name for name in names if re.fullmatch(rf"{re.escape(found[0])}([._]data.*)?", name)], found[0]
+def _with_data(needed: list[str], entry: str, graph: Path, names: list[str]) -> list[str]:
+    return needed + sorted(external_data(graph, entry).intersection(names).difference(needed))
 
 
 @contextmanager
@@ -113,7 +158,7 @@ def _translated() -> Iterator[None]:
         raise LoadError("the repository has no such revision") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        raise (TransientError if is_transient(status) else LoadError)(f"the hub answered {status}") from None
+        raise refusal(f"the hub answered {status}", status, error.response.headers) from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ from version to version
-        final = hub.is_offline_mode() or isinstance(error, ValueError | PermissionError)
+        final = isinstance(error, ValueError | PermissionError)
         raise (LoadError if final else TransientError)(f"{type(error).__name__}: {error}") from None

@@ -1,11 +1,13 @@
 """What every remote scheme offers the cache, and how an attempt at it is retried and reported."""
 
+import contextlib
 import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -16,12 +18,17 @@ from ensemble_runtime.errors import LoadError
 T = TypeVar("T")
 
 PAUSES = (0.5, 1.0, 2.0, 4.0)  # seconds between attempts
+LONGEST_PAUSE = 60.0  # however long a server asks for
 
 _log = logging.getLogger(__name__)
 
 
 class TransientError(Exception):
     """A failure that may pass, such as a broken connection. A LoadError would only happen again."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
 
 
 @dataclass(frozen=True)
@@ -46,15 +53,23 @@ class Source(Protocol):
         """Its files can be saved until the context ends."""
 
 
-def is_transient(status: int) -> bool:
-    return status in (408, 429) or status >= 500
+def refusal(message: str, status: int, headers: Mapping[str, str]) -> Exception:
+    """The error for an HTTP answer that is not the file."""
+    if status not in (408, 429) and status < 500:
+        return LoadError(message)
+    after = headers.get("Retry-After", "")  # seconds, or a date
+    with contextlib.suppress(ValueError):
+        seconds = float(after) if after.isdigit() else parsedate_to_datetime(after).timestamp() - time.time()
+        return TransientError(message, seconds)
+    return TransientError(message)
 
 
 def retrying(uri: str, attempt: Callable[[], T]) -> T:
-    for pause in PAUSES:
+    for least in PAUSES:
         try:
             return attempt()
         except TransientError as error:
+            pause = max(least, min(error.retry_after, LONGEST_PAUSE))
             _log.warning("%s: %s; trying again in %gs", redacted(uri, uri), redacted(str(error), uri), pause)
             time.sleep(pause)
     try:

@@ -7,7 +7,7 @@ from functools import partial
 import httpx
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.sources.remote import Listing, TransientError, is_transient, redact_log, save
+from ensemble_runtime.models.sources.remote import Listing, TransientError, redact_log, refusal, save
 from ensemble_runtime.spec.model import Model
 
 redact_log("httpx")
@@ -41,8 +41,7 @@ class Reader:
     def _listing(self, response: httpx.Response) -> Listing:
         status, headers = response.status_code, response.headers
         if status != 200:
-            error = TransientError if is_transient(status) else LoadError
-            raise error(f"the server answered {status} {response.reason_phrase}")
+            raise refusal(f"the server answered {status} {response.reason_phrase}", status, headers)
         size = int(headers["Content-Length"]) if "Content-Length" in headers else None
         if size is None and "Transfer-Encoding" not in headers and not self._pinned:
             raise LoadError("the server gives no length, so a cut download would look whole; set `sha256`")
