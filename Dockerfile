@@ -11,10 +11,12 @@ ENV DO_NOT_TRACK=1 ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
 # The lists of dependencies alone, so that no other edit reinstalls them. Traces start at the router,
 # so `otel` is in both images.
 FROM base AS lists
+# Set it to `timm` where pip finds a CPU-only torch, which PyPI's torchvision does not work with.
+ARG WITHOUT_EXTRA=
 COPY pyproject.toml /
 RUN python -c "import tomllib; \
 project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
-extras = [r for name, extra in project['optional-dependencies'].items() if name != 'all' for r in extra]; \
+extras = [r for name, extra in project['optional-dependencies'].items() if name not in ('all', '${WITHOUT_EXTRA}') for r in extra]; \
 print(*project['dependencies'], *project['optional-dependencies']['otel'], sep='\n', file=open('/base.txt', 'w')); \
 print(*extras, sep='\n', file=open('/extras.txt', 'w'))"
 
@@ -31,6 +33,8 @@ RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/base.t
 FROM dependencies AS frameworks
 COPY --from=lists /extras.txt /requirements/
 RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/extras.txt
+# This fails if torchvision does not match torch; see WITHOUT_EXTRA.
+RUN python -c "from transformers import BertModel"
 
 # The uid has no entry in /etc/passwd, so libraries that ask for the user's name need $USER.
 FROM dependencies AS slim

@@ -23,6 +23,7 @@ setup: .venv/installed ## Install the project and its development tools into .ve
 tools: setup ## Install the real programs and clients that the tests run against
 	-hack/tools
 	-hack/clients
+	-hack/timm
 
 demo: setup ## Train three models on digits, serve them as one, and load it
 	$(BIN)/python examples/digits/train.py
@@ -65,9 +66,10 @@ generate: setup ## Write the CRD and the field reference from the spec
 	$(BIN)/python -m ensemble_operator.crd
 	$(BIN)/python hack/reference.py > docs/reference.md
 
-constraints: ## Pin the versions that are installed in .venv
+constraints: ## Pin the versions that are installed in .venv; those of hack/timm are kept
+	timm=$$(grep -E '^(timm|torchvision)==' constraints.txt); \
 	(echo '# The versions that development, CI and the images use. Regenerate with `make constraints`.'; \
-	 $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//') > constraints.txt
+	 ($(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; echo "$$timm") | sort -fu) > constraints.txt
 
 clean: ## Remove everything that the other targets made
 	rm -rf .venv .tools .*_cache .hypothesis examples/*/artifacts
