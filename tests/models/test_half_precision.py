@@ -9,6 +9,7 @@ import torch
 from ensemble_runtime.models import torch_host
 from ensemble_runtime.tensors import DTYPES
 from tests.models.loading import floats, load, run, tensor
+from tests.models.networks import BATCH, export, plain
 
 HALVES = {"FP16": torch.float16, "BF16": torch.bfloat16}
 CPUS = {"AVX2": {"avx2": True, "f16c": True}, "Zen 4": {"avx512_f": True, "avx512_bf16": True}}
@@ -81,8 +82,22 @@ async def test_weights_are_widened_only_where_the_cpu_lacks_their_type(
     y = (await run(runner, x=x))["y"]
 
     assert y.dtype == DTYPES[datatype]
-    plain = module(torch_host.to_tensor(x)).detach().float().numpy()
-    np.testing.assert_allclose(y.astype(np.float32), plain + widened, atol=0.05)
+    unwidened = module(torch_host.to_tensor(x)).detach().float().numpy()
+    np.testing.assert_allclose(y.astype(np.float32), unwidened + widened, atol=0.05)
+
+
+async def test_a_widened_program_can_be_compiled(tmp_path, monkeypatch, caplog):
+    on_cpu(monkeypatch, "AVX2")
+    module = torch.nn.Linear(4, 4).half()
+    program = export(tmp_path, module, torch.ones(2, 4).half(), shapes=({0: BATCH},))
+    with caplog.at_level("INFO", "ensemble_runtime"):
+        runner = await load(program, compile=True, batching={"maxBatchSize": 2})
+    x = floats(2, 4).astype(np.float16)
+
+    (y,) = (await run(runner, input=x)).values()
+
+    assert "times as fast" in caplog.text
+    np.testing.assert_allclose(y, plain(module, x), atol=0.01)
 
 
 async def test_bf16_serves_a_program_that_casts_inside_no_grad(tmp_path):

@@ -105,8 +105,15 @@ def in_precision(
     widened = {t.name for t in floats if becomes_fp32(TORCH_DTYPES[t.datatype], setup)}
     wanted = {t.name: TORCH_DTYPES[t.datatype] for t in signature.outputs if t.datatype in FLOATS}
 
+    def autocast() -> contextlib.AbstractContextManager[Any]:
+        if dtype is not torch.float32:
+            return torch.autocast(setup.device, dtype, cache_enabled=False)
+        if converted and not torch.compiler.is_exporting():  # an export would record it as half precision
+            return _autocast_to_fp32(setup.device)
+        return contextlib.nullcontext()
+
     def cast(values: Mapping[str, Any]) -> Any:
-        with _autocast(setup.device, dtype):
+        with autocast():
             result = function({name: v.float() if name in widened else v for name, v in values.items()})
         return {
             name: value.to(wanted[name]) if name in wanted and isinstance(value, torch.Tensor) else value
@@ -117,11 +124,11 @@ def in_precision(
 
 
 @contextlib.contextmanager
-def _autocast(device: str, dtype: torch.dtype) -> Iterator[None]:
-    """Float32 needs it too, for a model that casts its activations to the type that its weights had."""
+def _autocast_to_fp32(device: str) -> Iterator[None]:
+    """For a model that casts its activations to the type that its weights had before they were widened."""
     # On a CPU, `torch.autocast` accepts only the half-precision types, but it restores whichever is set.
-    with torch.autocast(device, torch.float16 if dtype is torch.float32 else dtype, cache_enabled=False):
-        torch.set_autocast_dtype(device, dtype)
+    with torch.autocast(device, torch.float16, cache_enabled=False):
+        torch.set_autocast_dtype(device, torch.float32)
         yield
 
 
