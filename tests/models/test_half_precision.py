@@ -88,7 +88,7 @@ async def test_weights_are_widened_only_where_the_cpu_lacks_their_type(
 
 async def test_a_widened_program_can_be_compiled(tmp_path, monkeypatch, caplog):
     on_cpu(monkeypatch, "AVX2")
-    module = torch.nn.Linear(4, 4).half()
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)).half().eval()
     program = export(tmp_path, module, torch.ones(2, 4).half(), shapes=({0: BATCH},))
     with caplog.at_level("INFO", "ensemble_runtime"):
         runner = await load(program, compile=True, batching={"maxBatchSize": 2})

@@ -40,8 +40,7 @@ def load(setup: Setup) -> Loaded:
             "%s was exported for batches of %s rows, so its passes keep to that. To lift the limit:\n%s",
             *(setup.model.name, sizes, EXPORT),
         )
-    state = (*program.state_dict.values(), *program.constants.values())
-    saved = widen([value for value in state if isinstance(value, torch.Tensor)], setup)
+    saved = widen(_weights(program), setup)
     _retype(program, widened={dtype for dtype in saved if becomes_fp32(dtype, setup)})
     program = _placed(program, setup)
     guard = pt2_graph.guard_of(program, _arranger(program))
@@ -64,6 +63,18 @@ def load(setup: Setup) -> Loaded:
         return loaded.forward(inputs)
 
     return replace(loaded, forward=forward)
+
+
+def _weights(program: ExportedProgram) -> list[torch.Tensor]:
+    """Buffers are read as views, which would keep their base in its old type, and could not be compiled."""
+    weights = []
+    for state in (program.state_dict, program.constants):
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor):
+                if value._is_view():
+                    state[name] = value = value.data
+                weights.append(value)
+    return weights
 
 
 def _retype(program: ExportedProgram, widened: set[torch.dtype]) -> None:
