@@ -6,13 +6,20 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
+from torch.nn import functional as F
 
 from ensemble_runtime.errors import ModelError
-from ensemble_runtime.models import compiled
+from ensemble_runtime.models import compiled, compiled_export
+from ensemble_runtime.models.compiled_operations import first_unknown
 from ensemble_runtime.tensors import strings
-from tests.models.loading import floats, load, run
-from tests.models.networks import BATCH, bert, export, mlp, module_of, plain
+from tests.models.loading import floats, load, run, tensor
+from tests.models.networks import BATCH, SMALL, bert, export, mlp, module_of, plain
 from tests.serving import python_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # torch's own
+
+TOKENS = (torch.full((2, 5), 3), torch.ones(2, 5, dtype=torch.int64))  # ids, and their mask
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +30,10 @@ def answered(monkeypatch, caplog):
     passes, real = [], onnxruntime.InferenceSession.run
 
     def counted(*args):
-        passes.append(real(*args))
-        return passes[-1]
+        *outputs, trusted = real(*args)
+        if trusted:
+            passes.append(outputs)
+        return [*outputs, trusted]
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", counted)
     return passes
@@ -49,10 +58,11 @@ async def test_a_compiled_model_equals_its_module_and_leaves_nans_to_torch(tmp_p
     assert len(answered) == 3
 
 
-async def test_an_answer_that_is_infinite_only_in_onnxruntime_comes_from_torch(serving, answered):
-    runner = await serving(module_of(lambda self, x: x.sigmoid().log()))
+async def test_a_nan_that_arises_inside_the_model_does_not_vanish(serving, answered):
+    runner = await serving(module_of(lambda self, x: (x + 1e4).sqrt().amax(1)), y="FP32 batch")
     answered.clear()
-    np.testing.assert_allclose((await run(runner, x=np.float32([[-30] * 4])))["y"], [[-30] * 4], rtol=1e-5)
+    assert (await run(runner, x=np.float32([[0, -9999, 0, 0]])))["y"] == [100]
+    assert np.isnan((await run(runner, x=np.float32([[0, -20_000, 0, 0]])))["y"]).all()
     assert len(answered) == 1
 
 
@@ -103,7 +113,15 @@ def remembering(self, x):
         (lambda self, x: x * 2 if x.isfinite().all() else x, 2, "data-dependent"),
         (lambda self, x: x * (2 if torch.compiler.is_exporting() else 3), 2, "changes its output 'y'"),
         (lambda self, x: torch.nn.functional.one_hot(x[:, 0].long().abs(), 4).float(), 2, "uses one_hot"),
-        (lambda self, x: x // 0.1, 2, "uses floor_divide"),
+        (lambda self, x: x // 0.1, 2, "uses floor_divide from float32 to float32"),
+        (lambda self, x: torch.atan2(x, x.flip(1)), 2, "uses atan2"),
+        (
+            lambda self, x: x.long().div(1000, rounding_mode="trunc").float(),
+            2,
+            "uses div.Tensor_mode from int64",
+        ),
+        (lambda self, x: (x.long() // (x.long().abs() + 1)).float(), 2, "other than a positive constant"),
+        (lambda self, x: x.topk(4).indices.float(), 2, "uses topk"),
         (lambda self, x: torch.nn.functional.logsigmoid(x), 2, "uses log_sigmoid"),
         (counting, 2, "is mutated"),
         (remembering, 2, "changes its attribute 'last'"),
@@ -122,8 +140,57 @@ async def test_a_model_that_is_unfit_runs_uncompiled_and_the_log_says_why(
     assert cause in caplog.text.partition("m runs uncompiled: ")[2]
 
 
+@pytest.mark.parametrize(
+    ("forward", "cause"),
+    [
+        (lambda x: x + (3 - x.shape[2]) // 2, "floordiv of a negative size"),
+        (lambda x: F.adaptive_avg_pool1d(x, 3), "adaptive_avg_pool1d on a free size"),
+        (lambda x: F.max_pool1d(x, 2, ceil_mode=True), "max_pool1d on a free size"),
+        (lambda x: torch.linalg.vector_norm(x, 0, 2), "linalg_vector_norm of order 0"),
+        (lambda x: x.half() * 2, "mul.Tensor from float16 to float16"),
+        (lambda x: F.adaptive_avg_pool1d(x, 1), None),
+    ],
+)
+def test_an_operation_is_allowed_only_in_the_ways_that_agree(forward, cause):
+    free = {"x": {2: torch.export.Dim.AUTO}}
+    net = module_of(lambda self, x: forward(x))
+    program = torch.export.export(net, (torch.ones(2, 2, 9),), dynamic_shapes=free)
+    assert first_unknown(compiled_export.flattened(program).graph) == cause
+
+
+@pytest.mark.parametrize("architecture", ["DistilBert", "Roberta", "ResNet", "ViT"])
+def test_common_architectures_use_only_allowed_operations(architecture):
+    config, sample = {
+        "DistilBert": ({"dim": 16, "n_layers": 1, "n_heads": 2, "vocab_size": 9}, TOKENS),
+        "Roberta": ({"vocab_size": 9, **SMALL}, TOKENS),
+        "ResNet": ({"embedding_size": 8, "hidden_sizes": [16], "depths": [1]}, (torch.ones(2, 3, 32, 32),)),
+        "ViT": ({"image_size": 32, **SMALL}, (torch.ones(2, 3, 32, 32),)),
+    }[architecture]
+    config = getattr(transformers, f"{architecture}Config")(**config)
+    net = module_of(lambda self, *inputs: self.model(*inputs)[0])
+    net.model = transformers.AutoModel.from_config(config)
+    program = torch.export.export(net.eval(), sample)
+    assert first_unknown(compiled_export.flattened(program).graph) is None
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+async def test_optimised_torchscript_serves_only_if_it_equals_the_original(
+    tmp_path, monkeypatch, caplog, faulty
+):
+    torch.jit.script(mlp()).save(tmp_path / "model.pt")
+    if faulty:
+        other = torch.jit.script(mlp().append(torch.nn.Tanh()))
+        monkeypatch.setattr(torch.jit, "optimize_for_inference", lambda _: other)
+    tensors = {"inputs": [tensor("x", "batch", 4)], "outputs": [tensor("y", "batch", 3)]}
+    runner = await load(tmp_path / "model.pt", compile=True, **tensors)
+    x = floats(5, 4)
+    np.testing.assert_allclose((await run(runner, x=x))["y"], plain(mlp(), x), atol=1e-5)
+    said = "m runs uncompiled: compiling changes its output 'y'" if faulty else "compiled, m gives the same"
+    assert said in caplog.text
+
+
 async def test_weights_too_large_for_onnx_are_never_converted(serving, monkeypatch, caplog):
-    monkeypatch.setattr(compiled, "_MOST_WEIGHT_BYTES", 80)
+    monkeypatch.setattr(compiled_export, "_MOST_WEIGHT_BYTES", 80)
     monkeypatch.delattr(torch.onnx, "export")
     await serving(torch.nn.Linear(4, 4))
     assert "m runs uncompiled: it has 2 GiB of weights or more" in caplog.text
@@ -131,7 +198,8 @@ async def test_weights_too_large_for_onnx_are_never_converted(serving, monkeypat
 
 async def test_without_its_extra_the_log_names_it(serving, monkeypatch, caplog):
     monkeypatch.delitem(sys.modules, compiled.__name__)
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    monkeypatch.delitem(sys.modules, compiled_export.__name__)
+    monkeypatch.setitem(sys.modules, "onnxscript.optimizer", None)
     await serving(module_of(lambda self, x: x * 2))
     assert "ensemble-serving[compile]" in caplog.text
 

@@ -2,7 +2,6 @@
 
 import warnings
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ import torch
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.format import Forward, Loaded, Setup
 from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
+from ensemble_runtime.models.unchanged import compiled_if_unchanged
 from ensemble_runtime.spec.model import Convention
 
 EXPORT = """\
@@ -29,11 +29,18 @@ def load(setup: Setup) -> Loaded:
         module: Any = torch.jit.load(path, map_location=device_of(setup)).eval()  # type: ignore[no-untyped-call]
         saved = widen(weights_of(module), setup)
         convention = setup.model.call or _convention(module, [tensor.name for tensor in signature.inputs])
-        if setup.model.compile and setup.device == "cpu":  # torch.compile cannot see into TorchScript
-            module = torch.jit.optimize_for_inference(module)
-            setup = replace(setup, model=setup.model.model_copy(update={"compile": False}))
-    function = caller(module.forward, convention, signature.inputs)
-    return hosted(function, setup, signature, saved, inline=setup.device == "cpu")
+
+    def served(scripted: Any) -> Loaded:
+        function = caller(scripted.forward, convention, signature.inputs)
+        return hosted(function, setup, signature, saved, inline=setup.device == "cpu")
+
+    def optimised() -> Forward:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return served(torch.jit.optimize_for_inference(module)).forward
+
+    if setup.model.compile and setup.device == "cpu":  # torch.export cannot see into TorchScript
+        return compiled_if_unchanged(setup.model.name, served(module), optimised)
+    return served(module)
 
 
 def refuse_pickle(path: Path) -> None:
