@@ -13,10 +13,7 @@ def main() -> None:
     lines = list(project["dependencies"])
     for extra in project["optional-dependencies"].values():
         lines += extra
-    pins = {_pin(need) for need in map(Requirement, lines) if need.name not in (project["name"], "torch")}
-    # Another torch is a download of several gigabytes, so it stays at the version used for development.
-    pinned = (ROOT / "constraints.txt").read_text("utf-8").splitlines()
-    pins |= {line for line in pinned if line.startswith("torch==")}
+    pins = {_pin(need) for need in map(Requirement, lines) if need.name != project["name"]}
     print(*sorted(pins), sep="\n")
 
 
