@@ -46,7 +46,9 @@ def _models(entry: Entry) -> list[tuple[Location, Model]]:
 
 def _file_problems(at: Location, model: Model, base: Path) -> Iterator[Problem]:
     path = base / Path((model.uri or "").removeprefix("file://")).expanduser()
-    if not path.exists():
+    if not Path(path.anchor).exists():  # a drive or a share on Windows
+        yield Problem((*at, "uri"), f"{path} does not exist, and neither does {path.anchor}")
+    elif not path.exists():
         nearest = next(parent for parent in path.parents if parent.is_dir())
         names = sorted(found.name for found in nearest.glob("[!.]*"))
         message = f"{path} does not exist. In {nearest}, {choices(path.relative_to(nearest).parts[0], names)}"
