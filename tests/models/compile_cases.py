@@ -39,13 +39,14 @@ def layouts(a, b):
     return [
         *(x.split(3, 1)[1], x.split([1, 3], 1)[1], x.unbind(1)[1], x[:, -3::2], x[:, -1], x[...], written),
         *(x.t().permute(1, 0), cube.transpose(1, 2).reshape(-1, 4), x.repeat(1, 2), x[:, None].squeeze(1)),
+        x[:, None, None].squeeze((1, 2)).detach(),
         row(a, b),
     ]
 
 
 def pixels(a, b):
     x = torch.stack([a, b], 1)[:, None]
-    return [x.permute(0, 2, 1).transpose(1, 2).clone().view(-1, 2)]
+    return [x.permute(0, 2, 1).transpose(1, 2).clone().view(-1, 2), a / 255]
 
 
 def constants(a, b):
@@ -98,6 +99,7 @@ def clamps(a, b):
         a.clamp(min=1),
         a.clamp(max=5),
         a.clamp_min(-3),
+        a.clamp_max(3),
         a.clamp(5, 1),
         a.clamp(0, 9).clamp(-3, -1),
     ]
@@ -175,6 +177,21 @@ def settings(a, b):
     return [
         *(F.softplus(a, beta=2, threshold=1), F.hardtanh(a, -9, -2), F.leaky_relu(a, 3), F.elu(a, 0.3)),
         *(torch.add(a, b, alpha=2), torch.sub(a, b, alpha=2), a.masked_fill(b > 0, -math.inf)),
+    ]
+
+
+def mixed_floats(a, b):
+    return [a + (b > 0), torch.where(a > b, a, (b > 0).int())]
+
+
+def other_names(a, b):
+    return [
+        a.subtract(b),
+        a.multiply(b),
+        a.divide(3),
+        a.negative(),
+        a.greater(b),
+        F.glu(torch.stack([a, b], 1)),
     ]
 
 
@@ -268,6 +285,7 @@ def normalisations(a, b):
     return [
         *(F.layer_norm(x, [6], scales, scales), torch.native_layer_norm(x, [6], scales, scales, 1e-5)[0]),
         *(F.group_norm(x, 4), F.rms_norm(x, [6], scales, 1e-6), F.normalize(x)),
+        *(F.instance_norm(x), x.std(1), x.var(1, unbiased=False)),
         F.layer_norm(x.tanh() + SECOND + 100, [5, 6]),
     ]
 
@@ -296,21 +314,13 @@ NUMBERS = [layouts, constants, casts, comparisons, arithmetic, clamps, extremes,
 # Each value is compared by its own size.
 EXACT = {
     "float32": [
-        *(
-            *NUMBERS,
-            triangles,
-            of_one_value,
-            settings,
-            amplified,
-            probabilities,
-            maximum_and_place,
-            max_pools,
-            pads,
-        ),
+        *(*NUMBERS, triangles, of_one_value, settings, mixed_floats, other_names, amplified),
+        *(probabilities, maximum_and_place, max_pools, pads),
         lambda a, b: [a / 3, a / b, a / F.relu(b), a / b.maximum(a)],
         lambda a, b: [a**2, a**3, a**0.5, a**-1, a**1.7],
         lambda a, b: [a.reciprocal(), a.rsqrt()],
         lambda a, b: [F.hardswish(a)],
+        lambda a, b: [a.to(torch.uint8)],
     ],
     "int64": [*NUMBERS, integer_division, mixed_arithmetic, lookups, sizes],
     "int32": [*NUMBERS, integer_division],

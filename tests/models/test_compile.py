@@ -204,6 +204,19 @@ async def test_without_its_extra_the_log_names_it(serving, monkeypatch, caplog):
     assert "ensemble-serving[compile]" in caplog.text
 
 
+async def test_a_compiled_keras_model_equals_keras(tmp_path, answered):
+    from ensemble_runtime.models.formats.keras import keras
+
+    layers = [keras.layers.Normalization(mean=1.0, variance=2.0), keras.layers.Dense(2, "sigmoid", name="y")]
+    model = keras.Sequential([keras.Input((4,), name="x"), *layers])
+    model.save(tmp_path / "model.keras")
+    runner = await load(tmp_path / "model.keras", compile=True)
+    answered.clear()
+    (found,) = (await run(runner, x=floats(3, 4))).values()
+    np.testing.assert_allclose(found, model.predict(floats(3, 4), verbose=0), atol=1e-6)
+    assert answered
+
+
 async def test_a_compiled_classifier_equals_plain_transformers(tmp_path, answered):
     model, tokenizer = bert(tmp_path)
     runner, texts = await load(tmp_path, compile=True), ["bad", "a good film indeed " * 3, "good good"]

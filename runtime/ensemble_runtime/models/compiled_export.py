@@ -19,6 +19,21 @@ from ensemble_runtime.signature import ANY, Signature
 from ensemble_runtime.tensors import Tensors
 
 _MOST_WEIGHT_BYTES = 2**31  # what one protobuf message holds
+# Other names for allowed operations, and short formulas of them, which torch itself can spell out.
+_COMPOSITES = (
+    *(
+        "absolute",
+        "clip",
+        "concat",
+        "concatenate",
+        "divide",
+        "multiply",
+        "negative",
+        "subtract",
+        "true_divide",
+    ),
+    *("greater", "greater_equal", "less", "less_equal", "not_equal", "glu"),
+)
 
 
 def exported(
@@ -66,7 +81,13 @@ def _stateless() -> Iterator[None]:
 
 def flattened(program: ExportedProgram) -> ExportedProgram:
     """As one graph, with no operation that works in place. Layers stay whole."""
-    flat: ExportedProgram = program.run_decompositions({})
+    table = torch.export.default_decompositions()
+    composites = {
+        node.target: table[node.target]
+        for node in program.graph.nodes
+        if getattr(node.target, "__name__", "").partition(".")[0] in _COMPOSITES and node.target in table
+    }
+    flat: ExportedProgram = program.run_decompositions(composites)
     return flat
 
 

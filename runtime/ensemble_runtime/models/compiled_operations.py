@@ -35,8 +35,9 @@ _NAMES = [name for name, _ in _ANY]
 # Those that only move values.
 _LAYOUT = _each(
     """
-    alias cat clone copy expand permute repeat select.int select_scatter slice.Tensor slice_scatter
-    split.Tensor split_with_sizes squeeze.dim stack t transpose.int unbind.int unsqueeze view _unsafe_view
+    alias cat clone copy detach expand permute repeat select.int select_scatter slice.Tensor
+    slice_scatter split.Tensor split_with_sizes squeeze.dim squeeze.dims stack t transpose.int unbind.int
+    unsqueeze view _unsafe_view
     """,
     *_ANY,
 )
@@ -59,15 +60,18 @@ _CASTS = _each(
     "_to_copy",
     *[(takes, gives) for takes in (*_NAMES, "uint8") for gives in _NAMES],
     *[("float16", "float32"), ("float32", "float16"), ("float64", "float32"), ("float32", "float64")],
+    ("float32", "uint8"),
 )
 _CASTS |= {
     Operation("type_as", " ".join(sorted({takes, gives})), gives) for takes in _NAMES for gives in _NAMES
 }
 _ARITHMETIC = (
-    _each("abs add.Tensor clamp clamp_min maximum min.other max.other minimum mul.Tensor neg", *_NUMBERS)
-    | _each("rsub.Scalar sub.Tensor", *_NUMBERS)
+    _each("abs add.Tensor clamp clamp_max clamp_min maximum min.other max.other minimum", *_NUMBERS)
+    | _each("mul.Tensor neg rsub.Scalar sub.Tensor", *_NUMBERS)
     | _each("add.Tensor div.Tensor mul.Tensor sub.Tensor", ("float32 int64", "float32"), ("int64", "float32"))
     | _each("mul.Tensor", ("bool float32", "float32"), ("bool int32", "int32"), ("bool int64", "int64"))
+    | _each("add.Tensor", ("bool float32", "float32"))
+    | _each("div.Tensor", ("uint8", "float32"))
     | _each("floor_divide remainder.Scalar sign", *_INTEGERS)
     | _each(
         """
@@ -87,6 +91,7 @@ _LOGIC = (
         "masked_fill.Scalar where.ScalarOther where.ScalarSelf where.self",
         *[(f"bool {name}", name) for name, _ in _NUMBERS],
     )
+    | _each("where.self", ("bool float32 int32", "float32"))
     | _each("tril triu", _FLOAT, _BOOL)
 )
 _REDUCTIONS = (
@@ -95,6 +100,7 @@ _REDUCTIONS = (
     | _each("max.dim min.dim", ("float32", "float32 int64"))
     | _each("cumsum sum.dim_IntList", _FLOAT, ("bool", "int64"), ("int32", "int64"), ("int64", "int64"))
     | _each("linalg_vector_norm log_softmax.int mean.dim softmax.int _log_softmax _softmax", _FLOAT)
+    | _each("std.dim var.dim", _FLOAT)
 )
 _LAYERS = _each(
     """
@@ -103,7 +109,7 @@ _LAYERS = _each(
     conv1d conv1d.padding conv2d conv2d.padding conv3d conv_transpose2d.input convolution
     adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d max_pool1d max_pool2d
     constant_pad_nd flip pad pixel_shuffle roll upsample_bilinear2d.vec upsample_nearest2d.vec
-    group_norm layer_norm native_layer_norm rms_norm _native_batch_norm_legit_no_training
+    group_norm instance_norm layer_norm native_layer_norm rms_norm _native_batch_norm_legit_no_training
     gru.input lstm.input scaled_dot_product_attention
     """,
     _FLOAT,

@@ -48,6 +48,11 @@ def _selu(x: Tensor) -> Tensor:
     return _elu(x, alpha=_SELU_ALPHA, scale=_SELU_SCALE)
 
 
+def _std(x: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    """torch squares in float64, so that tiny values do not vanish."""
+    return torch.std(x.double(), *arguments, **keywords).float()
+
+
 _REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
     "sigmoid": _sigmoid,
     "silu": _silu,
@@ -55,6 +60,7 @@ _REPLACEMENTS: dict[str, Callable[..., Tensor]] = {
     "expm1": _expm1,
     "elu": _elu,
     "selu": _selu,
+    "std.dim": _std,
 }
 
 
@@ -76,6 +82,10 @@ def _is_not_negative(x: Tensor) -> Tensor:
     return (x >= 0).all()
 
 
+def _fits_a_byte(x: Tensor) -> Tensor:
+    return ((x >= 0) & (x < 256)).all()
+
+
 def _all(*checks: Tensor) -> Tensor:
     return torch.stack(checks).all()
 
@@ -89,8 +99,9 @@ def _additive(mask: Tensor) -> Tensor:
 _MAXIMA = ("amax", "amin", "argmax", "argmin", "max.dim", "min.dim")
 # These make something finite of a NaN, an infinity or an overflow in only one of the libraries.
 _BOUNDED_INPUT = (
-    *("clamp", "clamp_min", "cumsum", "gelu", "hardswish", "gru.input", "lstm.input"),
+    *("clamp", "clamp_max", "clamp_min", "cumsum", "gelu", "hardswish", "gru.input", "lstm.input"),
     *("group_norm", "layer_norm", "native_layer_norm", "rms_norm", "max_pool1d", "max_pool2d"),
+    *("instance_norm", "var.dim"),
 )
 # The libraries differ in the sign of some zeros, and only a division by zero could show it.
 _BOUNDED_RESULT = ("pow.Tensor_Scalar", "reciprocal", "rsqrt")
@@ -126,6 +137,8 @@ def _check_of(node: Node, operation: Operation) -> tuple[Callable[[Tensor], Tens
         return _is_not_negative, arguments_of(node)[_INDEX_ARGUMENTS[name]]
     if name == "sum.dim_IntList" and operation.takes in ("int32", "int64"):
         return _adds_exactly, node.args[0]
+    if operation == ("_to_copy", "float32", "uint8"):
+        return _fits_a_byte, node.args[0]
     if "float32" not in operation.takes and operation.gives != "float32":
         return None
     if name in _MAXIMA:
