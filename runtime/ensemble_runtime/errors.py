@@ -34,6 +34,10 @@ class ModelError(ServingError):
     kind, status = "model", 500
 
 
+class MixedRowsError(ModelError):
+    """A model has turned out not to keep rows apart, so it takes each request only whole and alone."""
+
+
 class OverloadedError(ServingError):
     """Refused without being computed; worth sending again later."""
 
@@ -83,6 +87,9 @@ class TooLargeError(InvalidError):
 BY_STATUS: dict[int, type[ServingError]] = {
     error.status: error for error in (*ServingError.__subclasses__(), *InvalidError.__subclasses__())
 }
+
+# Those that share their status with another, and that a batcher in another pod must tell from it.
+BY_NAME: dict[str, type[ServingError]] = {error.__name__: error for error in (TooLateError, MixedRowsError)}
 
 
 def as_serving_error(error: BaseException) -> ServingError:

@@ -27,6 +27,7 @@ class Call:
     suspect: bool = False  # a second try, alone: the first may have ended a replica
     emit: Emit | None = None  # set for a streaming request
     span: Any = None  # the parent of its OpenTelemetry spans; None when tracing is off
+    regrouped: bool = False  # its rows are not exactly one request's: they were merged or sliced
     callers: int = 1  # more in a bundle, whose maker retries each of them alone
 
     # Filled in on the way.

@@ -31,6 +31,7 @@ class TensorType:
     broadcast: bool = False  # an input of which one row may be sent for all; see graph/broadcast.py
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
+    seen_shape: tuple[Dim, ...] | None = field(default=None, compare=False)  # with the warm-up's sizes
 
     @cached_property
     def batch_axis(self) -> int | None:
@@ -40,6 +41,10 @@ class TensorType:
     def wire_shape(self) -> list[int]:
         """The shape as the protocol's metadata gives it."""
         return [dim if isinstance(dim, int) else ANY for dim in self.shape]
+
+    def as_seen(self) -> Self:
+        """With each free size that never changed in the warm-up. A graph must fit these to be ready."""
+        return replace(self, shape=self.seen_shape or self.shape)
 
     def __str__(self) -> str:
         return f"{self.datatype} [{', '.join(map(str, self.shape))}]"

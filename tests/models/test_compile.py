@@ -123,8 +123,8 @@ def remembering(self, x):
         (lambda self, x: (x.long() // (x.long().abs() + 1)).float(), 2, "other than a positive constant"),
         (lambda self, x: x.topk(4).indices.float(), 2, "uses topk"),
         (lambda self, x: torch.nn.functional.logsigmoid(x), 2, "uses log_sigmoid"),
-        (counting, 2, "is mutated"),
-        (remembering, 2, "changes its attribute 'last'"),
+        (counting, 2, "keeps no state"),
+        (remembering, 2, "keeps no state"),
     ],
 )
 async def test_a_model_that_is_unfit_runs_uncompiled_and_the_log_says_why(

@@ -9,6 +9,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from ensemble_runtime.errors import InvalidError, ModelError
+from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.passes import Passes
@@ -214,3 +215,19 @@ async def test_short_passes_return_to_the_event_loop_though_the_thread_always_ha
     assert (await answers[-1])["x"].tolist() == (X + 9).tolist()
     assert threads[0] != threads[-1] == threading.current_thread()
     runner.close()
+
+
+async def test_a_pass_on_the_event_loop_is_watched_too(monkeypatch):
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    watched, tensors = {}, (TensorType("x", "FP32", ("batch", 2)),)
+
+    def forward(inputs):
+        watched[threading.current_thread()] = [name for name, _ in watchdog.running.values()]
+        return inputs
+
+    work = Passes("m", Loaded(Signature(tensors, tensors), forward, inline=True))
+    runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
+    runner.start(lambda: None)
+    for _ in range(5):
+        await run(runner, x=X)
+    assert "m" in watched[threading.current_thread()]

@@ -53,11 +53,11 @@ async def test_rounding_and_randomness_are_not_taken_for_dependence(result):
     assert (await load(returning(result))).signature.batched
 
 
-async def test_a_model_that_refuses_made_up_inputs_keeps_its_promise(caplog):
+async def test_a_model_that_refuses_sample_inputs_keeps_its_promise(caplog):
     caplog.set_level(logging.INFO)
     runner = await load(returning("x if x.min() > 5 else 1 / 0"))
     assert runner.signature.batched
-    assert "refused made-up inputs (model 'm': ZeroDivisionError" in caplog.text
+    assert "refused sample inputs (model 'm': ZeroDivisionError" in caplog.text
 
 
 async def test_a_model_without_batch_is_never_probed():
@@ -85,9 +85,10 @@ async def test_a_model_that_padding_would_change_is_batched_but_not_padded(resul
 
 
 async def test_padding_that_cannot_be_checked_is_logged(caplog):
+    caplog.set_level(logging.INFO)
     model = returning("x @ np.ones(8)", None, {"y": "FP32 batch"})
     await load(model, inputs=[tensor("x", "batch", "length", padValue=0)])
-    assert "m is trusted to ignore padding, unchecked" in caplog.text
+    assert "checked against solo runs, because it took sample inputs of only one size" in caplog.text
 
 
 async def test_a_float_mask_is_not_made_negative():
@@ -122,3 +123,52 @@ async def test_texts_share_a_pass_only_if_the_width_is_known_not_to_depend_on_th
     runner = await load(returning(result, {"x": "BYTES batch"}, {"y": f"INT64 batch {width}"}))
     assert runner.signature.batched == batched
     assert len((await run(runner, x=strings(["1", "2"], [2])))["y"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("result", "shape"),
+    [
+        ("x / max(1, np.abs(x).max() / 1000)", "FP32 batch 2"),
+        ("x - min(0, x.min())", "FP32 batch 2"),
+        ("np.pad(x, (20, 0))[: len(x)]", "FP32 batch"),
+        ("x + (np.arange(len(x)) == 17)", "FP32 batch"),
+        ("x + (len(x) == 32)", "FP32 batch"),
+        ("x - (x.max() > 500)", "INT64 batch 4"),
+        ("x.cumsum(0) + 0.01 * np.random.default_rng().normal(size=x.shape)", "FP32 batch"),
+        ("x.cumsum(0) * (np.random.rand(*x.shape) < 0.5)", "FP32 batch 8"),
+    ],
+)
+async def test_dependence_that_shows_only_in_some_rows_or_for_some_values_is_found(result, shape):
+    assert not (await load(returning(result, {"x": shape}, {"y": shape}))).signature.batched
+
+
+async def test_rounding_that_large_values_magnify_is_not_taken_for_dependence():
+    assert (await load(returning("np.sin(x * np.float32(1 + 1e-6 * (len(x) > 1)))"))).signature.batched
+
+
+async def test_a_random_output_with_a_free_size_is_never_merged():
+    model = returning("np.random.rand(len(x), 5)", None, {"y": "FP32 batch tokens"})
+    assert not (await load(model)).signature.batched
+
+
+TABLE = "import numpy as np\ntable = np.random.default_rng(0).normal(size=(1000, 16))\ntable[0] = 0\n"
+LENGTHS = [tensor("lengths", "batch", datatype="INT64")]
+KEPT = "(np.arange(ids.shape[1]) < lengths[:, None])"
+
+
+@pytest.mark.parametrize(
+    ("result", "more_inputs", "datatype", "padded"),
+    [
+        ("table[ids].sum((1, 2))", [], "FP32", True),
+        ("table[ids].max(1).sum(1)", [], "FP32", False),
+        ("(table[ids].mean(1) + table[1]).argmax(1)", [], "INT64", False),
+        (f"((table[ids] + 1).sum(2) * {KEPT}).sum(1)", LENGTHS, "FP32", True),
+        (f"(np.roll(table[ids], -1, 1).sum(2) * {KEPT}).sum(1)", LENGTHS, "FP32", False),
+    ],
+)
+async def test_padding_is_checked_with_real_token_ids_and_lengths(result, more_inputs, datatype, padded):
+    model = python_model("m", f"{TABLE}def predict(ids, lengths=None): return {result}")
+    inputs = [tensor("ids", "batch", "length", datatype="INT64", padValue=0), *more_inputs]
+    runner = await load(model, inputs=inputs, outputs=[tensor("y", "batch", datatype=datatype)])
+    assert runner.signature.batched
+    assert bool(runner.signature.padded_dims) == padded

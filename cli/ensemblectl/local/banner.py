@@ -19,6 +19,7 @@ def banner(pod: Pod) -> str:
     lines = [f"Serving {config.service} at {url} (gRPC {address(host, config.grpc_port)})"]
     for role, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
         lines += [f"  {role} {tensor.name:<{width}}  {tensor}" for tensor in tensors]
+    lines += [f"{name} is served unbatched, because {why}" for name, why in pod.notes.items()]
     lines.append(f"See the graph, live, at {url}/")
     if pod.keys.required:
         lines.append("Calls need one of the keys of `spec.auth`: put it in $ENSEMBLE_KEY")

@@ -20,6 +20,7 @@ class Entry(Waiting):
     answer: Answer
     assembly: rows.Assembly | None = None  # of its outputs, if it is sliced
     launches: int = 0  # batches that have had rows of it
+    runs_whole: bool = False  # its model has refused to take it in slices or with others
     span: Any = None
 
 
@@ -51,6 +52,7 @@ class Batch:
             outputs=calls[0].outputs,
             retry=False,
             suspect=self.suspect,
+            regrouped=len(calls) > 1 or calls[0].regrouped or self.count() < self.parts[0][0].rows,
         )
         for call in calls:
             call.batch = shared

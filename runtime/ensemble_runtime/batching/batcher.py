@@ -20,6 +20,7 @@ from ensemble_runtime.batching.policy import Policy, Queue
 from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
+    MixedRowsError,
     ModelError,
     ServingError,
     UnavailableError,
@@ -222,6 +223,10 @@ class Batcher:
 
     def _retry(self, batch: Batch, error: ServingError) -> None:
         parts = batch.parts
+        if isinstance(error, MixedRowsError) and batch.call.regrouped:
+            for entry, _, _ in parts:
+                self._run_whole(entry, error)
+            return
         if isinstance(error, ModelError | InvalidError) and len(parts) > 1:
             self._again += Batch(parts[: len(parts) // 2]), Batch(parts[len(parts) // 2 :])
             return
@@ -233,6 +238,14 @@ class Batcher:
             else:
                 entry.call.begun |= batch.call.begun or entry.launches > 1
                 self._fail(entry, type(error)(*error.args))
+
+    def _run_whole(self, entry: Entry, error: ServingError) -> None:
+        if entry.call.regrouped:  # only the batcher that did so can undo it
+            self._fail(entry, type(error)(*error.args))
+        elif not entry.runs_whole:
+            entry.runs_whole = True
+            self._queue.remove(entry)
+            self._again.append(Batch([(entry, 0, entry.rows)]))
 
     def _fail(self, entry: Entry, error: ServingError) -> None:
         self._queue.remove(entry)

@@ -1,6 +1,6 @@
 """The `combine` methods: what each needs of its members' types, and its arithmetic. All pure."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,10 +23,12 @@ def joint_of(
 ) -> Joint:
     """How to join one tensor of each member. `types` is by position in `names`, less any absent member."""
     first = next(iter(types.values()))
-    described = "; ".join(f"{names[index]!r} gives {tensor}" for index, tensor in types.items())
-    shape = common_shape([t.shape[:-1] if method == "concat" else t.shape for t in types.values()])
+    described = "; ".join(f"{names[index]!r} gives {tensor.as_seen()}" for index, tensor in types.items())
+    compared = slice(-1 if method == "concat" else None)
+    shape = common_shape([tensor.shape[compared] for tensor in types.values()])
+    seen = common_shape([tensor.as_seen().shape[compared] for tensor in types.values()])
     axes = {named_axis(tensor) for tensor in types.values()} - {None}
-    if shape is None or len(axes) > 1:
+    if shape is None or seen is None or len(axes) > 1:
         raise LoadError(f"the members must match in shape, but {described}")
     datatype = _datatype(method, {tensor.datatype for tensor in types.values()})
     if datatype is None:
@@ -39,15 +41,15 @@ def joint_of(
 
     aligners: dict[int, Callable[[Array], Array]] = {}
     if method == "concat":
-        widths = [tensor.wire_shape[-1] for tensor in types.values()]
-        shape = (*shape, ANY if ANY in widths else sum(widths))
+        shape = (*shape, _joined_width(types.values()))
+        seen = (*seen, _joined_width(tensor.as_seen() for tensor in types.values()))
         lists = [tensor.labels or () for tensor in types.values()]
         labels = sum(lists, ()) if all(lists) else None
     else:
         labels, aligners = _align(names, types)
     name = name or (first.name if len({tensor.name for tensor in types.values()}) == 1 else "output")
     holds = common_scale(method, {names[index]: tensor for index, tensor in types.items()})
-    result = TensorType(name, datatype, shape, labels=labels, holds=holds)
+    result = TensorType(name, datatype, shape, labels=labels, holds=holds, seen_shape=seen)
     axis = axes.pop() if axes else 0 if shape else None
     dtype, ignored = DTYPES[datatype], 1 if method == "concat" else 0
     compute = _vote_shares if method == "vote" and on_last_axis else _METHODS[method]
@@ -84,6 +86,11 @@ def _in_blocks(
         block = slice(start, start + count)
         result[block] = join({index: array[block] for index, array in flat.items()})
     return result.reshape(shape)
+
+
+def _joined_width(types: Iterable[TensorType]) -> int:
+    widths = [tensor.wire_shape[-1] for tensor in types]
+    return ANY if ANY in widths else sum(widths)
 
 
 def _alike_if_empty(arrays: Arrays, names: Sequence[str], axis: int | None, ignored: int) -> Arrays:

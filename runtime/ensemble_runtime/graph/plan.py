@@ -120,7 +120,7 @@ class _Planner:
             raise LoadError(f"`inputs` must also map {listed(left)}")
         inputs = {name: self.wire(reference, f"inputs.{name}") for name, reference in mapping.items()}
         for name, wire in inputs.items():
-            given, taken = self.types[wire.step][wire.tensor], wanted[name]
+            given, taken = self.types[wire.step][wire.tensor].as_seen(), wanted[name]
             if given.datatype != taken.datatype or common_shape([given.shape, taken.shape]) is None:
                 raise LoadError(f"input {name!r} takes {taken}, but {'.'.join(wire)} is {given}")
         when = self._condition(step.when, model.signature.inputs)

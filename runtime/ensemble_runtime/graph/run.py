@@ -142,6 +142,7 @@ class Run:
             if timed.timeout and not begun:
                 self._timers[timed.name] = loop.call_later(timed.timeout, self._time_out, timed)
         call = Call(outer.deadline, outer.priority, None, outer.retry, outer.suspect, callers=outer.callers)
+        call.regrouped = outer.regrouped
         if node.timeout:
             call.deadline = min(call.deadline, loop.time() + node.timeout)
         if outer.span is not None:

@@ -28,7 +28,9 @@ async def stream_rows(
             while starts and len(pending) < model.passes:
                 part = rows.take(signature.inputs, inputs, starts[-1], starts[-1] + model.max_rows)
                 try:
-                    answer = model.infer(part, replace(call))
+                    answer = model.infer(
+                        part, replace(call, regrouped=call.regrouped or count > model.max_rows)
+                    )
                 except OverloadedError:
                     if not pending:
                         raise

@@ -31,6 +31,7 @@ class Offer(msgspec.Struct, frozen=True):
     signature: Signature
     max_rows: int
     passes: int
+    note: str | None = None  # why the model is not batched, though it might have been
 
 
 class Hello(_Message):
@@ -50,6 +51,7 @@ class Infer(_Message):
     priority: int
     suspect: bool
     trace: dict[str, str] | None
+    regrouped: bool = True
 
 
 class Cancel(_Message):
@@ -66,7 +68,7 @@ class Failure(_Message):
     id: int
     status: int
     message: str
-    too_late: bool = False  # the reason for a refusal, where it is not a full queue
+    name: str = ""  # of the error's type
 
 
 class Drain(_Message):

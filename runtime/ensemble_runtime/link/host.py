@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ensemble_runtime import tracing
 from ensemble_runtime.activity import Activity
-from ensemble_runtime.errors import NotFoundError, TooLateError, as_serving_error
+from ensemble_runtime.errors import NotFoundError, as_serving_error
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models import watchdog
@@ -82,6 +82,7 @@ class Host:
         elif isinstance(message, frames.Infer):
             loop = asyncio.get_running_loop()
             call = Call(loop.time() + message.seconds_left, message.priority, None, False, message.suspect)
+            call.regrouped = message.regrouped
             try:
                 if message.model not in self._models:
                     raise NotFoundError(f"this pod has no model {message.model!r}")
@@ -109,4 +110,4 @@ class Host:
             channel.send(frames.Result(id, listed, call.seconds), data)
         except Exception as error:
             failure = as_serving_error(error)
-            channel.send(frames.Failure(id, failure.status, str(failure), isinstance(failure, TooLateError)))
+            channel.send(frames.Failure(id, failure.status, str(failure), type(failure).__name__))

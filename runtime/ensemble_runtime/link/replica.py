@@ -5,7 +5,7 @@ import itertools
 from functools import partial
 
 from ensemble_runtime import tracing
-from ensemble_runtime.errors import BY_STATUS, ModelError, TooLateError, UnavailableError
+from ensemble_runtime.errors import BY_NAME, BY_STATUS, ModelError, UnavailableError
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.servable import Answer, Call
@@ -33,7 +33,8 @@ class Replica:
         loop, id, (listed, data) = asyncio.get_running_loop(), next(self._ids), frames.pack(inputs)
         trace = None if call.span is None else tracing.headers_of(call.span)
         left = call.deadline - loop.time()
-        self._channel.send(frames.Infer(id, model, listed, left, call.priority, call.suspect, trace), data)
+        message = frames.Infer(id, model, listed, left, call.priority, call.suspect, trace, call.regrouped)
+        self._channel.send(message, data)
         answer: Answer = loop.create_future()
         self._pending[id] = answer, call, model
         self.rows += rows
@@ -52,7 +53,7 @@ class Replica:
                 self.stuck = tuple(other for other in self.stuck if other != model)
             answer.set_result(frames.unpack(message.tensors, data))
         else:
-            error = TooLateError if message.too_late else BY_STATUS.get(message.status, ModelError)
+            error = BY_NAME.get(message.name) or BY_STATUS.get(message.status, ModelError)
             answer.set_exception(error(message.message))
 
     def close(self, reason: str) -> None:

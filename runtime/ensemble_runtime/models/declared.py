@@ -14,19 +14,6 @@ def signature_of(model: Model, found: Signature | None = None) -> Signature:
     """Tensors keep the artifact's order, so a format can match them up by position."""
     if found is None:
         return _checked(Signature(_complete("inputs", model.inputs), _complete("outputs", model.outputs)))
-    return _amended(model, _with_batch(found, model.inputs))
-
-
-def unguessed(model: Model, found: Signature) -> Signature | None:
-    """The signature to fall back on, where neither the artifact nor the manifest says `batch`."""
-    try:
-        signature = _amended(model, found)
-    except LoadError:  # the manifest builds on the guess
-        return None
-    return None if signature.batched else signature
-
-
-def _amended(model: Model, found: Signature) -> Signature:
     inputs = _amend_all("input", found.inputs, model.inputs)
     signature = _follow_renames(found, Signature(inputs, found.outputs))
     return _checked(replace(signature, outputs=_amend_all("output", signature.outputs, model.outputs)))
@@ -48,45 +35,6 @@ def resized(signature: Signature, sizes: Mapping[Dim, Dim]) -> Signature:
         return tuple(replace(t, shape=tuple(sizes.get(dim, dim) for dim in t.shape)) for t in tensors)
 
     return Signature(each(signature.inputs), each(signature.outputs))
-
-
-def batch_dim(found: Signature, signature: Signature) -> Dim | None:
-    """What the artifact has where the signature has `batch`: a number if it was exported at a fixed size."""
-    pairs = zip(found.inputs, signature.inputs, strict=True)
-    return next((a.shape[b.batch_axis] for a, b in pairs if b.batch_axis is not None), None)
-
-
-def _with_batch(found: Signature, written: Sequence[Tensor]) -> Signature:
-    """Artifacts seldom say which axis is the batch. This guess is checked during the warm-up."""
-    tensors = [*(tensor for tensor in found.inputs if tensor.shape), *found.outputs]
-    if found.batched or len(tensors) == len(found.outputs):
-        return found
-    first = {tensor.shape[0] if tensor.shape else 0 for tensor in tensors}
-    shared = [
-        dim
-        for tensor in found.inputs
-        for dim in tensor.shape
-        if isinstance(dim, str) and all(t.shape.count(dim) == 1 for t in (tensor, *found.outputs))
-    ]
-    if all(isinstance(dim, str) or dim == ANY for dim in first) or first == {1}:
-        guess = _batch_first(found)
-    elif shared:
-        guess = resized(found, {shared[0]: BATCH})
-    elif len(first) == 1 and 0 not in first:
-        guess = _batch_first(found)
-    else:
-        return found
-    axes = {tensor.batch_axis for tensor in guess.inputs}
-    return (
-        guess if all(t.shape.index(BATCH) in axes for t in written if t.shape and BATCH in t.shape) else found
-    )
-
-
-def _batch_first(found: Signature) -> Signature:
-    def each(tensors: Sequence[TensorType]) -> tuple[TensorType, ...]:
-        return tuple(replace(t, shape=(BATCH, *t.shape[1:])) if t.shape else t for t in tensors)
-
-    return Signature(each(found.inputs), each(found.outputs))
 
 
 def _complete(role: str, written: Sequence[Tensor]) -> tuple[TensorType, ...]:

@@ -16,6 +16,8 @@ from ensemble_runtime.tensors import Tensors
 
 # Gives the outputs by name, or as `calling.named` takes them. It may be an `async` function.
 Forward: TypeAlias = Callable[[Tensors], Any]
+# One checked pass, as `passes.py` runs it.
+Run: TypeAlias = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Setup:
     device: str = "cpu"
     threads: int = 1  # for each instance
     cores: Cores | None = None
+    again: bool = False  # the warm-up changed the state of the first copy, so nothing of it may be reused
 
     def file(self, *suffixes: str) -> Path:
         """The artifact, or the only file of this kind in its folder."""
@@ -52,18 +55,24 @@ class Loaded:
     signature: Signature
     forward: Forward
 
-    inline: bool = False  # it never waits for anything, so a short pass may run on the event loop
+    inline: bool = (
+        False  # its cost follows from its inputs' shapes, so a short pass may run on the event loop
+    )
     isolated: bool = False  # it neither writes to its inputs nor keeps its outputs, so nothing is copied
     instances: int = 1  # where the manifest does not say
     max_rows: int | None = None  # where the artifact sets a limit
     min_rows: int = 1  # likewise; a shorter batch is filled with copies of its rows
 
     # For the warm-up.
-    tolerance: float = 1e-4  # how far rounding may move an output, as a share of its size; see `probe.same`
+    tolerance: float = 1e-4  # how far rounding may move an output, as a share of its size; see `comparing.py`
     sizes: Mapping[str, int] | None = None  # sizes of named dimensions that the artifact is known to take
     example: Callable[[int], Tensors] | None = None  # so many differing rows, where random ones will not do
     prepare: Callable[[list[Tensors]], None] | None = None  # called by each instance; see `load._batches`
-    unguessed: Signature | None = None  # the artifact's own, where `batch` is only a guess
+    independent: bool = False  # of rows: its format or its graph shows it, so it needs no check
+    pure: bool = False  # it is a graph and can reach nothing outside, so it is warmed up even without `batch`
+    note: str | None = None  # why it is not batched, though it might have been
+    looser: Signature | None = None  # to serve if outputs do not fit, where the artifact's shapes are hints
+    state: Callable[[], object] | None = None  # gives a checksum of what a pass may change
     on_unbatched: Callable[[], None] | None = None  # called if it turns out that rows affect each other
 
 

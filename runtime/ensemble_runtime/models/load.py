@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import gc
 import hashlib
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats
-from ensemble_runtime.models.format import Setup, bucket
+from ensemble_runtime.models.calling import SignatureError
+from ensemble_runtime.models.format import Loaded, Run, Setup, bucket
 from ensemble_runtime.models.passes import Passes, describe, repeated, size_of
-from ensemble_runtime.models.probe import probe
 from ensemble_runtime.models.runner import Runner
-from ensemble_runtime.models.scores import with_observed_scores
+from ensemble_runtime.models.warmup.comparing import tolerance_of
+from ensemble_runtime.models.warmup.guard import Guard
+from ensemble_runtime.models.warmup.warm_up import Verdict, warm_up
 from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.model import Model
@@ -97,28 +101,43 @@ def _fetch(model: Model, config: PodConfig) -> tuple[Path | None, str]:
 def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.AbstractEventLoop) -> Runner:
     model, loaded = setup.model, formats.load(setup)
     devices.use_threads(setup.threads)
-    work = Passes(model.name, loaded)
-
-    def run(inputs: Tensors) -> Tensors:
-        if work.is_async:
-            return asyncio.run_coroutine_threadsafe(work.run_async(inputs), loop).result()
-        return work.run(inputs, size_of(inputs))
-
     max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
-    signature, example = probe(model.name, loaded, run, max_rows)
-    signature = with_observed_scores(signature, [run(example)] if example else [])
-    work.serve_as(signature)
+    is_warmed_up = loaded.signature.batched or loaded.pure  # others may cost money or have side effects
+    state = loaded.state() if loaded.state and is_warmed_up else None
+    verdict = _warmed_up(setup, loaded, max_rows, loop) if is_warmed_up else Verdict(loaded.signature)
+    signature, example = verdict.signature, verdict.example
+    if loaded.state and is_warmed_up and loaded.state() != state:
+        log.info("%s is loaded again, because the warm-up changed its state", model.name)
+        del loaded
+        gc.collect()  # or its weights would be in memory twice
+        loaded = formats.load(replace(setup, again=True))
+        example = None  # preparing would leave a trace too
+    if verdict.note:
+        log.warning("%s is served unbatched, because %s", model.name, verdict.note)
     if loaded.on_unbatched and not signature.batched:
         loaded.on_unbatched()
     if model.compile and loaded.prepare and not (example and signature.batched):
-        log.warning("%s runs uncompiled: only a batched model that has warmed up can be compiled", model.name)
+        log.warning(
+            "%s runs uncompiled: only a batched model that has warmed up and keeps no state can be compiled",
+            model.name,
+        )
+    loaded = replace(loaded, signature=signature)
+    guard = None
+    if verdict.unproven:
+        log.info(
+            "%s has its first batches checked against solo runs, because %s", model.name, verdict.unproven
+        )
+        tolerance = tolerance_of(signature, loaded.tolerance)
+        guard = Guard(model.name, signature, _uncounted(model.name, loaded, loop), tolerance)
     runner = Runner(
-        work,
+        Passes(model.name, loaded),
         cores,
         digest=digest,
         max_rows=max_rows,
         instances=model.instances or loaded.instances,
         timeout=seconds(model.pass_timeout),
+        note=verdict.note,
+        guard=guard,
     )
 
     def prepare() -> None:
@@ -131,6 +150,28 @@ def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.Abstrac
     if loaded.inline:
         loop.call_soon_threadsafe(devices.use_threads, setup.threads)
     return runner
+
+
+def _warmed_up(setup: Setup, loaded: Loaded, max_rows: int, loop: asyncio.AbstractEventLoop) -> Verdict:
+    name = setup.model.name
+    try:
+        return warm_up(name, loaded, _uncounted(name, loaded, loop), max_rows, setup.device)
+    except SignatureError:
+        if loaded.looser is None:
+            raise
+        return _warmed_up(setup, replace(loaded, signature=loaded.looser, looser=None), max_rows, loop)
+
+
+def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Run:
+    """Runs passes that no metric shows, from any thread but the event loop's."""
+    work = Passes(name, loaded)
+
+    def run(inputs: Tensors) -> Tensors:
+        if work.is_async:
+            return asyncio.run_coroutine_threadsafe(work.run_async(inputs), loop).result()
+        return work.run(inputs, size_of(inputs))
+
+    return run
 
 
 def _batches(example: Tensors, signature: Signature, least: int, most: int) -> list[Tensors]:

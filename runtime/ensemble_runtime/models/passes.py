@@ -15,7 +15,7 @@ from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.calling import SignatureError, arrays
 from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.scores import activated
-from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
+from ensemble_runtime.signature import BATCH, Sizes, TensorType
 from ensemble_runtime.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -38,25 +38,25 @@ def repeated(types: Sequence[TensorType], tensors: Tensors, rows: int, wanted: i
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error)[:2000]}".removesuffix(": ")
+    text = str(error)
+    if len(text) > 2000:  # TorchScript gives the cause last, after its own traceback
+        text = f"{text[:1000]} ... {text[-1000:]}"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
 class Passes:
-    """Runs passes on the calling thread. Until `count` is called they are warm-up, and leave no trace."""
+    """Runs passes on the calling thread. Until `count` is called they are checks, which no metric shows."""
 
     def __init__(self, name: str, loaded: Loaded) -> None:
         self.name, self.loaded = name, loaded
         self.is_async = inspect.iscoroutinefunction(loaded.forward)
-        self.serve_as(loaded.signature)
+        self.signature = loaded.signature
         self._fits = math.inf  # the size of inputs above which memory has been seen to run out
         self._counted = False
         self._quiet_until = 0.0
-
-    def serve_as(self, signature: Signature) -> None:
-        self.signature = signature
         self._named = [
             (dim, tensor.name, axis)
-            for tensor in signature.inputs
+            for tensor in self.signature.inputs
             for axis, dim in enumerate(tensor.shape)
             if isinstance(dim, str)
         ]

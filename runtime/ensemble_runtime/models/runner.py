@@ -5,15 +5,16 @@ import contextlib
 import queue
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
 from ensemble_runtime.errors import as_serving_error
 from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.passes import Passes, size_of
+from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.signature import ANY
 from ensemble_runtime.tensors import Tensors
 
 _SHORT_SECONDS = 0.001
@@ -21,41 +22,57 @@ _DOUBTED_PASSES = 200
 
 
 class ShortPasses:
-    """Which sizes of input have been reliably quick. For those, a thread costs more than the pass."""
+    """Which shapes of input have been reliably quick. For those, a thread costs more than the pass."""
 
     def __init__(self) -> None:
-        self._credit: defaultdict[int, float] = defaultdict(float)  # by the size's power of two
+        self._credit: dict[Hashable, float] = {}
         self.doubts = _DOUBTED_PASSES  # how many more passes to time exactly
 
-    def is_short(self, size: int) -> bool:
-        return self._credit[size.bit_length()] >= 3
+    def is_short(self, scale: Hashable) -> bool:
+        return self._credit.get(scale, 0) >= 3
 
-    def glance(self, size: int, seconds: float) -> None:
+    def glance(self, scale: Hashable, seconds: float) -> None:
         """At the time on the clock, which can show that a pass was short, but not that it was long."""
         if seconds <= _SHORT_SECONDS:
-            self.note(size, seconds)
+            self.note(scale, seconds)
         else:
             self.doubts = _DOUBTED_PASSES
 
-    def note(self, size: int, seconds: float) -> None:
+    def note(self, scale: Hashable, seconds: float) -> None:
         # A short pass earns one credit, and a long one costs four for each millisecond. So one hiccup
-        # changes nothing, and a model whose time depends on its inputs' values stays on its thread.
+        # changes nothing.
         change = 1 if seconds <= _SHORT_SECONDS else -4 * seconds / _SHORT_SECONDS
         self.doubts = max(self.doubts - 1, 0) if change > 0 else _DOUBTED_PASSES
-        key = size.bit_length()
-        self._credit[key] = min(max(self._credit[key] + change, -1000), 16)
+        self._credit[scale] = min(max(self._credit.get(scale, 0) + change, -1000), 16)
 
 
 class Runner:
     """`infer` is one pass, over inputs that a batcher has validated, merged and padded."""
 
     def __init__(
-        self, work: Passes, cores: Cores, *, digest: str, max_rows: int, instances: int, timeout: float
+        self,
+        work: Passes,
+        cores: Cores,
+        *,
+        digest: str,
+        max_rows: int,
+        instances: int,
+        timeout: float,
+        note: str | None = None,
+        guard: Guard | None = None,
     ) -> None:
         self.signature = work.signature
         self.digest, self.max_rows, self.passes = digest, max_rows, instances
         self._work, self._cores, self._timeout = work, cores, timeout
+        self.note = note  # why it is not batched, though it might have been
+        self._guard = guard  # until it is satisfied
         self._short = ShortPasses() if work.loaded.inline else None
+        self._free_axes = [
+            (tensor.name, axis)
+            for tensor in self.signature.inputs
+            for axis, size in enumerate(tensor.wire_shape)
+            if size == ANY
+        ]
         self._jobs: queue.SimpleQueue[tuple[Tensors, int, Call, float, Answer] | None] = queue.SimpleQueue()
         self._on_threads = 0
         self._next: list[tuple[Tensors, int, Call, Answer]] = []  # short passes that wait for the thread's
@@ -78,11 +95,15 @@ class Runner:
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         loop = asyncio.get_running_loop()
+        if self._guard and self._guard.is_satisfied:
+            self._guard = None
+        if self._guard and call.regrouped:
+            self._guard.refuse_if_failed()
         if self._work.is_async:
             return loop.create_task(self._await(inputs, call))
         answer: Answer = loop.create_future()
         size = size_of(inputs)
-        short = self._short and self._short.is_short(size)
+        short = self._short and not self._guard and self._short.is_short(self._scale(inputs))
         if short and not self._on_threads:
             self._run_here(inputs, size, call, answer)
         elif short and self.passes == 1:
@@ -94,25 +115,36 @@ class Runner:
             self._jobs.put((inputs, size, call, time.monotonic() + call.deadline - loop.time(), answer))
         return answer
 
+    def _scale(self, inputs: Tensors) -> Hashable:
+        """Each free size by its power of two. Bytes would not do: attention costs more for one long row."""
+        return tuple([inputs[name].shape[axis].bit_length() for name, axis in self._free_axes])
+
     def _run_here(self, inputs: Tensors, size: int, call: Call, answer: Answer) -> None:
         try:
             if not answer.done():
-                answer.set_result(self._run(inputs, size, call))
+                left = call.deadline - answer.get_loop().time()
+                answer.set_result(self._run(inputs, size, call, time.monotonic() + left))
         except Exception as error:
             answer.set_exception(as_serving_error(error))  # which drops the traceback
 
-    def _run(self, inputs: Tensors, size: int, call: Call) -> Tensors:
+    def _run(self, inputs: Tensors, size: int, call: Call, deadline: float) -> Tensors:
+        key = object()
+        watchdog.running[key] = self._work.name, max(deadline, time.monotonic() + self._timeout)
         # The clock also counts waiting for a core or the GIL. The thread's time does not, but costs more.
         short, started = self._short, time.perf_counter()
         spent = time.thread_time() if short and short.doubts else None
         try:
-            return self._work.run(inputs, size)
+            outputs = self._work.run(inputs, size)
+            if call.regrouped and (guard := self._guard):
+                guard.check(inputs, outputs)
+            return outputs
         finally:
+            del watchdog.running[key]
             call.seconds = time.perf_counter() - started
             if short and spent is not None:
-                short.note(size, time.thread_time() - spent)
+                short.note(self._scale(inputs), time.thread_time() - spent)
             elif short:
-                short.glance(size, call.seconds)
+                short.glance(self._scale(inputs), call.seconds)
 
     def _serve(self, prepare: Callable[[], None], ready: Future[None]) -> None:
         try:
@@ -128,12 +160,10 @@ class Runner:
     def _take(self, inputs: Tensors, size: int, call: Call, deadline: float, answer: Answer) -> None:
         outcome: Tensors | Exception = {}
         if not answer.cancelled():
-            watchdog.running[answer] = self._work.name, max(deadline, time.monotonic() + self._timeout)
             try:
-                outcome = self._run(inputs, size, call)
+                outcome = self._run(inputs, size, call, deadline)
             except Exception as error:
                 outcome = as_serving_error(error)
-            del watchdog.running[answer]
         with contextlib.suppress(RuntimeError):  # the loop has closed
             answer.get_loop().call_soon_threadsafe(self._settle, answer, outcome)
 
@@ -156,7 +186,10 @@ class Runner:
             key, started = object(), time.perf_counter()
             watchdog.running[key] = self._work.name, time.monotonic() + max(left, self._timeout)
             try:
-                return await self._work.run_async(inputs)
+                outputs = await self._work.run_async(inputs)
+                if call.regrouped and (guard := self._guard):
+                    await asyncio.to_thread(guard.check, inputs, outputs)
+                return outputs
             finally:
                 call.seconds = time.perf_counter() - started
                 del watchdog.running[key]

@@ -122,6 +122,7 @@ class Endpoint:
             latest if timeout is None else min(latest, self._loop.time() + timeout),
             emit=emit,
             span=span,
+            regrouped=callers > 1,
             callers=callers,
         )
         if earlier:

@@ -41,6 +41,7 @@ class Pod:
         self.names = [config.service, *self._alone] if spec else self._alone
         self.endpoints: dict[str, Endpoint] = {}
         self.host: Host | None = None  # a model pod's end of the links, once its models are loaded
+        self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
         self.started = asyncio.Event()  # it can answer, and counts as able to from then on
         self._models: dict[str, Servable] = {}
@@ -98,6 +99,7 @@ class Pod:
         from ensemble_runtime.models.load import load_models  # which a router with no model does without
 
         runners = await load_models(config)
+        self.notes |= {name: runner.note for name, runner in runners.items() if runner.note}
         for model in config.models:
             # In a model pod nothing waits for company: the router has done that already.
             self._models[model.name] = Batcher(
@@ -107,7 +109,8 @@ class Pod:
                 metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
             offers = {
-                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
+                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes, r.note)
+                for n, r in runners.items()
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers)
             self.host = Host(hello, self._models, self.activity)
@@ -122,6 +125,7 @@ class Pod:
         spec, models = self.config.spec, dict(self._models)
         batching = {model.name: model.batching for model in spec.models} if spec else {}
         for pool in self.pools:
+            self.notes |= {name: offer.note for name, offer in pool.offers.items() if offer.note}
             for name in pool.offers:
                 policy = _policy(batching[name], True)
                 models[name] = Batcher(name, LinkedModel(name, pool), policy, ahead=True)

@@ -23,7 +23,8 @@ def load(setup: Setup) -> Loaded:
     def forward(tensors: Tensors) -> Tensors:
         return dict(zip(outputs, builtin.run(*[tensors[name] for name in inputs]), strict=True))
 
-    return Loaded(signature, forward, inline=True, isolated=True)
+    # The size of a stitched image comes from its inputs' values.
+    return Loaded(signature, forward, inline=isinstance(builtin, Tile), isolated=True, independent=True)
 
 
 def _configured(kind: type[Builtin], setup: Setup) -> Builtin:

@@ -3,6 +3,7 @@
 import os
 import zipfile
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller, named
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.independence import Decision, decide, refuse_dropout
 from ensemble_runtime.models.torch_host import becomes_fp32, device_of, hosted, widen
+from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import DATATYPES
@@ -20,6 +23,8 @@ from ensemble_runtime.tensors import DATATYPES
 os.environ["KERAS_BACKEND"] = "torch"  # read once, at import
 
 import keras
+
+from ensemble_runtime.models.analysis.keras import follow_rows, live_dropout
 
 
 def load(setup: Setup) -> Loaded:
@@ -36,9 +41,13 @@ def load(setup: Setup) -> Loaded:
     graph = getattr(model, "_functional", None) or model  # a Sequential model holds its graph inside
     convention: Convention
     found, convention = _described(graph) if getattr(graph, "inputs", None) else (None, "keywords")
-    signature = signature_of(setup.model, found)
     if found is None:  # a subclass, which takes all its inputs as one argument
-        convention = setup.model.call or ("positional" if len(signature.inputs) == 1 else "dict")
+        decision = Decision(signature_of(setup.model))
+        convention = setup.model.call or ("positional" if len(setup.model.inputs) == 1 else "dict")
+    else:
+        refuse_dropout(setup, live_dropout(graph), fix="Build it without `training=True`")
+        decision = decide(setup.model, found, partial(follow_rows, graph))
+    signature = decision.signature
     theirs = found or signature
     call = caller(
         lambda *args, **keywords: model(*args, **keywords, training=False), convention, theirs.inputs
@@ -53,15 +62,29 @@ def load(setup: Setup) -> Loaded:
         return tuple(result[tensor.name] for tensor in found.outputs) if found else result
 
     saved = widen([variable.value for variable in model.weights], setup)
-    for (
-        layer
-    ) in model._flatten_layers():  # each casts to the type of its own policy, whatever its weights are
+    # Each layer casts to the type of its own policy, whatever its weights are.
+    for layer in model._flatten_layers():
         if layer.compute_dtype in ("float16", "bfloat16"):
             dtype = getattr(torch, layer.compute_dtype)
             saved.add(dtype)
             if becomes_fp32(dtype, setup) and layer.quantization_mode is None:
                 layer.dtype_policy = "float32"
-    return hosted(function, setup, signature, saved)
+    return hosted(
+        function,
+        setup,
+        signature,
+        saved,
+        independent=decision.shown,
+        pure=found is not None,
+        note=decision.note,
+        state=partial(_state, model),
+    )
+
+
+def _state(model: Any) -> int:
+    recurrent = [getattr(layer, "states", None) for layer in model._flatten_layers()]
+    variables = keras.tree.flatten([model.non_trainable_variables, recurrent])
+    return checksum(variable.value.detach() for variable in variables if variable is not None)
 
 
 def _described(graph: Any) -> tuple[Signature, Convention]:

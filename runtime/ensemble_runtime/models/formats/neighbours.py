@@ -13,8 +13,10 @@ _folders: list[str] = []
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path) -> Iterator[None]:
+def importing_from(folder: Path, afresh: bool = False) -> Iterator[None]:
     """Within it, `import utils` finds this folder's, even if an earlier model had one of its own."""
+    for name in [name for name in sys.modules if afresh and is_from(name, folder)]:
+        _forget(name, folder)
     others = [other for other in _folders if other != str(folder)]
     for other in map(Path, others):
         shared = _shared_names(folder, other)
@@ -43,11 +45,17 @@ def _shared_names(*folders: Path) -> set[str]:
     return {name for name in names if all(has(folder, name) for folder in reversed(folders))}
 
 
-def _forget(name: str, folder: Path) -> None:
-    module = sys.modules.get(name)
+def is_from(name: str, folder: Path) -> bool:
+    """Whether the module of this name was imported from the folder."""
+    package = name.partition(".")[0]
+    attributes = getattr(sys.modules.get(package), "__dict__", {})
     # A package with no __init__.py has a path, but no file.
-    places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
-    if any(place and Path(place) in (folder / name, folder / f"{name}.py") for place in places):
+    places = [attributes.get("__file__"), *(attributes.get("__path__") or ())]
+    return any(place and Path(place) in (folder / package, folder / f"{package}.py") for place in places)
+
+
+def _forget(name: str, folder: Path) -> None:
+    if is_from(name, folder):
         for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
             del sys.modules[loaded]
 

@@ -1,15 +1,20 @@
 """ONNX, run by onnxruntime, which optimises every graph: `compile` adds nothing to it."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
+import onnx.inliner
 import onnxruntime
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.declared import batch_dim, signature_of, unguessed
+from ensemble_runtime.models.analysis.onnx import facts
+from ensemble_runtime.models.analysis.onnx.walk import follow_rows
 from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.signature import ANY, Signature, TensorType
+from ensemble_runtime.models.independence import batch_dim, decide, refuse_dropout
+from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
@@ -29,14 +34,16 @@ def load(setup: Setup) -> Loaded:
         raise LoadError("an ONNX graph fixes its own precision; convert the file, and remove `precision`")
     session = _session(setup)
     found = Signature(tuple(map(_type, session.get_inputs())), tuple(map(_type, session.get_outputs())))
-    signature = signature_of(setup.model, found)
+    graph = _graph(setup)
+    refuse_dropout(setup, facts.live_dropout(graph), fix="Export it in evaluation mode")
+    decision = decide(setup.model, found, lambda guess: follow_rows(graph, guess, _fixed_rows(found, guess)))
+    signature = decision.signature
     names = [(theirs.name, ours.name) for theirs, ours in zip(found.inputs, signature.inputs, strict=True)]
 
     def forward(inputs: Tensors) -> Any:
         return tuple(session.run(None, {theirs: _decoded(ours, inputs[ours]) for theirs, ours in names}))
 
-    rows = batch_dim(found, signature)
-    fixed = rows if isinstance(rows, int) and rows != ANY else None
+    fixed = _fixed_rows(found, signature)
     if fixed:
         log.warning(
             "%s was exported for batches of exactly %d rows, so its passes keep to that. "
@@ -48,12 +55,38 @@ def load(setup: Setup) -> Loaded:
     return Loaded(
         signature,
         forward,
-        inline=on_cpu,
-        min_rows=fixed or 1,
+        inline=on_cpu and facts.cost_follows_shapes(graph),
+        min_rows=fixed or decision.least_rows,
         max_rows=fixed,
         tolerance=tolerance,
-        unguessed=unguessed(setup.model, found),
+        independent=decision.shown,
+        pure=True,
+        note=decision.note,
+        looser=_without_hints(signature, setup),
     )
+
+
+def _graph(setup: Setup) -> onnx.ModelProto:
+    graph = onnx.load(setup.file(".onnx"), format="protobuf", load_external_data=False)
+    return onnx.inliner.inline_local_functions(graph) if graph.functions else graph
+
+
+def _fixed_rows(found: Signature, signature: Signature) -> int | None:
+    rows = batch_dim(found, signature)
+    return rows if isinstance(rows, int) and rows != ANY else None
+
+
+def _without_hints(signature: Signature, setup: Setup) -> Signature:
+    """onnxruntime does not hold outputs to the sizes in the file, and exporters get them wrong."""
+    written = {tensor.name for tensor in setup.model.outputs if tensor.shape is not None}
+
+    def size(dim: Dim) -> Dim:
+        return dim if dim in (BATCH, *signature.padded_dims) else ANY
+
+    outputs = (
+        t if t.name in written else replace(t, shape=tuple(map(size, t.shape))) for t in signature.outputs
+    )
+    return replace(signature, outputs=tuple(outputs))
 
 
 def options_for(threads: int) -> Any:

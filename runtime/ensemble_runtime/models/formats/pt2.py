@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.export.passes import move_to_device_pass
 
-from ensemble_runtime.models.declared import batch_dim, signature_of, unguessed
+from ensemble_runtime.models.analysis.pt2 import facts
+from ensemble_runtime.models.analysis.pt2.walk import follow_rows
 from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.formats import pt2_graph
 from ensemble_runtime.models.formats.pt2_signature import Described
 from ensemble_runtime.models.formats.torchscript import EXPORT, refuse_pickle
+from ensemble_runtime.models.independence import batch_dim, decide, refuse_dropout
 from ensemble_runtime.models.torch_host import Function, becomes_fp32, device_of, hosted, widen
+from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 
@@ -32,7 +36,11 @@ def load(setup: Setup) -> Loaded:
     with path.open("rb") as file:  # given a path, torch insists on its suffix
         program = torch.export.load(file)
     described = Described(program)
-    signature = signature_of(setup.model, described.signature)
+    refuse_dropout(setup, facts.live_dropout(program), fix="Call `model.eval()` before you export it")
+    decision = decide(setup.model, described.signature, partial(follow_rows, program))
+    signature = decision.signature
+    inline = setup.device == "cpu" and facts.cost_follows_shapes(program)
+    has_state = facts.state_writer(program) is not None
     least, most = described.bounds(batch_dim(described.signature, signature))
     if (most and most < setup.model.batching.max_batch_size) or least > 1:
         sizes = f"exactly {most}" if least == most else f"{least} to {most or 'any number of'}"
@@ -51,11 +59,14 @@ def load(setup: Setup) -> Loaded:
         setup,
         signature,
         saved,
-        inline=setup.device == "cpu",
-        min_rows=least,
+        inline=inline,
+        min_rows=max(least, decision.least_rows),
         max_rows=most,
         sizes=described.sizes(signature),
-        unguessed=unguessed(setup.model, described.signature),
+        independent=decision.shown,
+        pure=True,
+        note=decision.note,
+        state=partial(checksum, [program.state_dict, program.constants]) if has_state else None,
     )
 
     def forward(inputs: Tensors) -> Any:

@@ -1,12 +1,14 @@
 """A function, an `async` function, a class or a `torch.nn.Module`, from `code` or from a file."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import linecache
 import sys
 import traceback
 import types
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded, Setup, files_in
-from ensemble_runtime.models.formats.neighbours import importing_from
+from ensemble_runtime.models.formats.neighbours import importing_from, is_from
 from ensemble_runtime.models.passes import describe
+from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.spec.stubs import unwritten
@@ -32,11 +35,13 @@ def load(setup: Setup) -> Loaded:
     file, _, name = (model.entrypoint or "predict").rpartition(":")
     source, filename = _source(setup, file)
     from_file = bool(file) or not model.code
+    folder = Path(filename).parent if from_file else None
     try:
         if message := unwritten(source, name, filename):
             raise LoadError(message)
-        with importing_from(Path(filename).parent) if from_file else contextlib.nullcontext():
-            entry = _entry(_module(source, filename), name)
+        with importing_from(folder, afresh=setup.again) if folder else contextlib.nullcontext():
+            module = _module(source, filename)
+            entry = _entry(module, name)
             target = _build(entry, setup) if inspect.isclass(entry) else entry
     except LoadError:
         raise
@@ -50,6 +55,15 @@ def load(setup: Setup) -> Loaded:
     if model.options and not inspect.isclass(entry):
         raise LoadError(f"`options` are keywords for a class, but {name!r} is not one")
 
+    def is_own(name: str) -> bool:
+        return name == module.__name__ or bool(folder and is_from(name, folder))
+
+    loaded = _loaded(setup, signature, entry, target, from_file)
+    return replace(loaded, state=lambda: checksum([module, target], functools.cache(is_own)))
+
+
+def _loaded(setup: Setup, signature: Signature, entry: Any, target: Any, from_file: bool) -> Loaded:
+    model = setup.model
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.nn.Module):
         from ensemble_runtime.models.formats.module import load_module
@@ -58,6 +72,7 @@ def load(setup: Setup) -> Loaded:
         weights = _weights(setup, entry, target, from_file)
         return load_module(setup, target, signature, convention, weights)
     if model.compile or model.precision != "native":
+        name = (model.entrypoint or "predict").rpartition(":")[2]
         raise LoadError(f"`precision` and `compile` are for a torch.nn.Module, but {name!r} is not one")
     forward = caller(target, _convention(target, signature, model.call), signature.inputs)
     if not (inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(target.__call__)):

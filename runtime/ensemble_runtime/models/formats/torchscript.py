@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.analysis import torchscript as analysis
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Forward, Loaded, Setup
+from ensemble_runtime.models.independence import refuse_dropout
 from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
 from ensemble_runtime.models.unchanged import compiled_if_unchanged
+from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.spec.model import Convention
 
 EXPORT = """\
@@ -27,12 +30,17 @@ def load(setup: Setup) -> Loaded:
     signature = signature_of(setup.model)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         module: Any = torch.jit.load(path, map_location=device_of(setup)).eval()  # type: ignore[no-untyped-call]
+        graph = module.inlined_graph
+        refuse_dropout(setup, analysis.live_dropout(graph), fix="Call `model.eval()` before you trace it")
         saved = widen(weights_of(module), setup)
         convention = setup.model.call or _convention(module, [tensor.name for tensor in signature.inputs])
+    inline = setup.device == "cpu" and analysis.cost_follows_shapes(graph)
+    # Attributes other than tensors cannot be listed, so a graph that sets any always counts as changed.
+    state = object if analysis.sets_attributes(graph) else lambda: checksum(module.buffers())
 
     def served(scripted: Any) -> Loaded:
         function = caller(scripted.forward, convention, signature.inputs)
-        return hosted(function, setup, signature, saved, inline=setup.device == "cpu")
+        return hosted(function, setup, signature, saved, inline=inline, state=state)
 
     def optimised() -> Forward:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -39,6 +39,8 @@ def load(pretrained: Pretrained) -> Loaded:
         isolated=True,
         instances=host.instances,
         tolerance=tolerance_for(pretrained.model, setup),
+        # Texts are padded, which the warm-up checks.
+        independent=pretrained.kind == "image" and not pretrained.repository.trusted,
         example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
         prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
         on_unbatched=reader.grouper.stop_padding if isinstance(reader, _Texts) else None,

@@ -53,7 +53,13 @@ def load(pretrained: Pretrained) -> Loaded:
 
     tolerance = tolerance_for(pretrained.model, setup)
     return Loaded(
-        signature, forward, isolated=True, instances=host.instances, tolerance=tolerance, prepare=host.prepare
+        signature,
+        forward,
+        isolated=True,
+        instances=host.instances,
+        tolerance=tolerance,
+        prepare=host.prepare,
+        independent=pretrained.kind is not None and not pretrained.repository.trusted,
     )
 
 
