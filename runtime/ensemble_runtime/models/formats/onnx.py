@@ -1,6 +1,7 @@
 """ONNX, run by onnxruntime, which optimises every graph: `compile` adds nothing to it."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ensemble_runtime.models.analysis.onnx.walk import follow_rows
 from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.independence import batch_dim, decide, refuse_dropout
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
+from ensemble_runtime.spec.model import Tensor
 from ensemble_runtime.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,11 @@ def load(setup: Setup) -> Loaded:
     if setup.model.precision != "native":
         raise LoadError("an ONNX graph fixes its own precision; convert the file, and remove `precision`")
     session = _session(setup)
-    found = Signature(tuple(map(_type, session.get_inputs())), tuple(map(_type, session.get_outputs())))
     graph = _graph(setup)
+    found = Signature(
+        _types(session.get_inputs(), graph.graph.input, setup.model.inputs),
+        _types(session.get_outputs(), graph.graph.output, setup.model.outputs),
+    )
     refuse_dropout(setup, facts.live_dropout(graph), fix="Export it in evaluation mode")
     decision = decide(setup.model, found, lambda guess: follow_rows(graph, guess, _fixed_rows(found, guess)))
     signature = decision.signature
@@ -109,6 +114,13 @@ def _session(setup: Setup) -> Any:
     if provider not in session.get_providers():
         raise no_gpu
     return session
+
+
+def _types(tensors: list[Any], stored: Iterable[Any], written: list[Tensor]) -> tuple[TensorType, ...]:
+    """onnxruntime reports a tensor of unknown rank as a scalar, so there the manifest gives the rank."""
+    shapeless = {tensor.name for tensor in stored if not tensor.type.tensor_type.HasField("shape")}
+    ranks = {tensor.name: len(tensor.shape or ()) for tensor in written if tensor.name in shapeless}
+    return tuple(replace(t, shape=t.shape or (ANY,) * ranks.get(t.name, 0)) for t in map(_type, tensors))
 
 
 def _type(tensor: Any) -> TensorType:
