@@ -121,7 +121,7 @@ async def test_an_onnx_output_need_not_have_the_sizes_that_the_file_gives_it(tmp
 
 async def test_an_onnx_output_of_unknown_rank_fails_at_load_until_the_manifest_gives_its_shape(tmp_path):
     path = parsed(tmp_path, "g (float[n, 3] x) => (float[] y) { y = Squeeze (x) }")
-    with pytest.raises(LoadError, match=r"output 'y': expected FP32 \[\], but got FP32 \[4, 3\]"):
+    with pytest.raises(LoadError, match=r"output 'y': expected FP32 \[\], but got FP32 \[8, 3\]"):
         await load(path)
     runner = await load(path, outputs=[tensor("y", "batch", 3)])
     assert (await run(runner, x=floats(2, 3)))["y"].tolist() == floats(2, 3).tolist()

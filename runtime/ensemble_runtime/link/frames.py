@@ -31,7 +31,6 @@ class Offer(msgspec.Struct, frozen=True):
     signature: Signature
     max_rows: int
     passes: int
-    note: str | None = None  # why the model is not batched, though it might have been
 
 
 class Hello(_Message):
@@ -41,6 +40,7 @@ class Hello(_Message):
     service: str
     revision: str
     offers: dict[str, Offer]
+    notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
 
 
 class Infer(_Message):

@@ -25,6 +25,7 @@ class Pool:
     def __init__(self, service: str, link: Link, keys: Keys, changed: Callable[[], None]) -> None:
         self._service, self._link, self._keys, self._changed = service, link, keys, changed
         self.offers: dict[str, frames.Offer] = {}  # those of the replicas in use
+        self.notes: dict[str, str] = {}
         self.active: list[Replica] = []
         self._draining: list[Replica] = []
         self._complaints: set[str] = set()
@@ -120,6 +121,7 @@ class Pool:
         self.active.append(replica)
         if different:
             self.offers, self._draining = hello.offers, []
+            self.notes = hello.notes
             self._changed()
         return replica
 

@@ -109,10 +109,9 @@ class Pod:
                 metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
             offers = {
-                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes, r.note)
-                for n, r in runners.items()
+                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
             }
-            hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers)
+            hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
             self.host = Host(hello, self._models, self.activity)
 
     async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
@@ -125,7 +124,7 @@ class Pod:
         spec, models = self.config.spec, dict(self._models)
         batching = {model.name: model.batching for model in spec.models} if spec else {}
         for pool in self.pools:
-            self.notes |= {name: offer.note for name, offer in pool.offers.items() if offer.note}
+            self.notes |= pool.notes
             for name in pool.offers:
                 policy = _policy(batching[name], True)
                 models[name] = Batcher(name, LinkedModel(name, pool), policy, ahead=True)
