@@ -12,6 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from ensemble_runtime.errors import InvalidError, LoadError
+from ensemble_runtime.graph.scales import common_scale
 from tests.models.loading import described, load, rows, run
 from tests.models.networks import SMALL, WORDS, bert, edit_config
 from tests.serving import serve, service
@@ -218,6 +219,21 @@ async def assert_equals_predict(folder, **fields):
 async def test_a_cross_encoder_equals_predict(folder, settings):
     cross_encoder(folder, **settings)
     await assert_equals_predict(folder)
+
+
+async def test_rerankers_saved_with_and_without_a_sigmoid_are_not_averaged(tmp_path):
+    async def score(name, **fields):
+        return (await load(tmp_path / name, **fields)).signature.outputs[0]
+
+    cross_encoder(tmp_path / "a", activation_fn=torch.nn.Sigmoid())
+    cross_encoder(tmp_path / "b", activation_fn=torch.nn.Identity())
+    with pytest.raises(LoadError, match="name: score, activation: sigmoid"):
+        common_scale("mean", {"a": await score("a"), "b": await score("b")})
+    sigmoid = [{"name": "score", "activation": "sigmoid"}]
+    members = {"a": await score("a"), "b": await score("b", outputs=sigmoid)}
+    assert common_scale("mean", members) == "probabilities"
+    with pytest.raises(LoadError, match="probabilities already"):
+        await score("a", outputs=sigmoid)
 
 
 async def test_a_pair_that_is_too_long_is_refused_or_cut_as_predict_cuts_it(folder):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Router, Transformer
@@ -20,10 +21,16 @@ from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, 
 from ensemble_runtime.models.formats.huggingface.repository import NEEDS_TRUST, Repository, refuse_unset
 from ensemble_runtime.models.formats.huggingface.text import refuse_empty_tokenizer
 from ensemble_runtime.models.torch_host import device_of, weights_of, widen
-from ensemble_runtime.signature import BATCH, Signature, TensorType
+from ensemble_runtime.signature import BATCH, Holds, Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors, scalar, strings
 
 PROMPT_NAME = "prompt_name"
+# By a reranker's saved activation. The warm-up's unrelated texts all score low, and so would not show it.
+_HOLDS_AFTER: dict[type, Holds] = {
+    torch.nn.Identity: "logits",
+    torch.nn.Sigmoid: "probabilities",
+    torch.nn.Softmax: "probabilities",
+}
 
 logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
 
@@ -112,11 +119,12 @@ def _inputs(repository: Repository, model: Any) -> tuple[TensorType, ...]:
 
 
 def _score(model: Any, width: int) -> TensorType:
+    holds = _HOLDS_AFTER.get(type(model.activation_fn))
     if width == 1:
-        return TensorType("score", "FP32", (BATCH,))
+        return TensorType("score", "FP32", (BATCH,), holds=holds)
     names = getattr(model.config, "id2label", {})
     labels = tuple(str(label) for _, label in sorted(names.items())) if len(names) == width else None
-    return TensorType("score", "FP32", (BATCH, width), labels=labels)
+    return TensorType("score", "FP32", (BATCH, width), labels=labels, holds=holds)
 
 
 def _prompts(model: Any) -> dict[str, Prompt]:
