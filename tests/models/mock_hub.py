@@ -21,7 +21,7 @@ class MockHub(ThreadingHTTPServer):
         self.fail(None, times=0)
 
     def fail(self, fault, retry_after="", times=math.inf):
-        """`fault` is a status, "closed" or "silent". It also starts the count of `requests` again."""
+        """`fault` is a status, "page", "closed" or "silent". It also resets the count of `requests`."""
         self.fault = fault
         self.retry_after = retry_after
         self.faults = times
@@ -45,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         if hub.requests <= hub.faults:
             if hub.fault == "silent":
                 hub.ended.wait()
+            elif hub.fault == "page":
+                self.reply(200, b"<html>Back soon</html>", {})
             elif hub.fault != "closed":
                 self.reply(hub.fault, b"{}", {"Retry-After": hub.retry_after})
         elif self.path.startswith("/api/models/org/name"):

@@ -109,7 +109,7 @@ def pauses(monkeypatch):
     return slept
 
 
-@pytest.mark.parametrize("fault", [429, 500, 503, "closed", "silent"])
+@pytest.mark.parametrize("fault", [429, 500, 503, "page", "closed", "silent"])
 @pytest.mark.parametrize("own_cache", [True, False])
 def test_a_cached_model_starts_at_once_while_the_hub_is_down(
     tmp_path, monkeypatch, mock_hub, pauses, caplog, fault, own_cache

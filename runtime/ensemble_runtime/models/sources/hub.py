@@ -159,6 +159,8 @@ def _translated() -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         raise refusal(f"the hub answered {status}", status, error.response.headers) from None
+    except json.JSONDecodeError:
+        raise TransientError("the hub's answer is not JSON; it may be a proxy's page") from None
     except Exception as error:  # the hub's HTTP library, and so its errors, differ from version to version
         final = isinstance(error, ValueError | PermissionError)
         raise (LoadError if final else TransientError)(f"{type(error).__name__}: {error}") from None
