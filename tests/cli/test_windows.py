@@ -7,12 +7,14 @@ import os
 import subprocess
 import sys
 import tomllib
+from pathlib import PurePosixPath, PureWindowsPath
 
 import pytest
 import yaml
 from click.testing import CliRunner
 from packaging.requirements import Requirement
 
+from ensemblectl.checks import models
 from ensemblectl.main import main
 from tests.serving import python_model, serve, service
 from tests.tools import ROOT
@@ -69,6 +71,20 @@ def test_check_and_graph_write_utf_8(tmp_path):
     assert "is valid" in like_windows(COMMAND, "check", "--cluster", good)
     assert f"← m.{NAME}" in like_windows(COMMAND, "graph", good)
     assert NAME in like_windows(COMMAND, "check", manifest(tmp_path, outputs={"out": "m.other"}), status=1)
+
+
+@pytest.mark.parametrize(
+    ("flavour", "uri", "path"),
+    [
+        (PureWindowsPath, "file:///C:/models/net.onnx", "C:/models/net.onnx"),
+        (PureWindowsPath, "file:///models/net.onnx", "/models/net.onnx"),
+        (PureWindowsPath, "C:/models/net.onnx", "C:/models/net.onnx"),
+        (PurePosixPath, "file:///C:/models/net.onnx", "/C:/models/net.onnx"),
+    ],
+)
+def test_check_finds_the_drive_in_a_file_uri(monkeypatch, flavour, uri, path):
+    monkeypatch.setattr(models, "Path", flavour)
+    assert models._path_in(uri) == path
 
 
 def test_both_clients_and_infer_get_answers():

@@ -45,7 +45,7 @@ def _models(entry: Entry) -> list[tuple[Location, Model]]:
 
 
 def _file_problems(at: Location, model: Model, base: Path) -> Iterator[Problem]:
-    path = base / Path((model.uri or "").removeprefix("file://")).expanduser()
+    path = base / Path(_path_in(model.uri or "")).expanduser()
     if not Path(path.anchor).exists():  # a drive or a share on Windows
         yield Problem((*at, "uri"), f"{path} does not exist, and neither does {path.anchor}")
     elif not path.exists():
@@ -58,6 +58,12 @@ def _file_problems(at: Location, model: Model, base: Path) -> Iterator[Problem]:
     elif path.is_dir() and model.is_python:
         files = [file.relative_to(path).as_posix() for file in path.rglob("*.py")]
         yield from _entrypoint_problems(at, model, files)
+
+
+def _path_in(uri: str) -> str:
+    """On Windows, the slash before the drive of file:///C:/models is no part of the path."""
+    path = uri.removeprefix("file://")
+    return path[1:] if path.startswith("/") and Path(path[1:]).drive else path
 
 
 def _entrypoint_problems(at: Location, model: Model, files: Collection[str]) -> Iterator[Problem]:
