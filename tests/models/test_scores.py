@@ -38,6 +38,7 @@ def test_labels_rename_the_artifacts_classes_in_place():
     assert relabelled(own, {"negative": "bad"}) == ["positive", "bad"]
     assert relabelled(own, ["POSITIVE", "NEGATIVE"]) == ["POSITIVE", "NEGATIVE"]
     assert relabelled(["LABEL_0", "LABEL_1"], ["sad", "glad"]) == ["sad", "glad"]
+    assert relabelled(["O", "MISC", "PER"], ["O", "O", "PER"]) == ["O", "O", "PER"]
 
 
 @pytest.mark.parametrize(

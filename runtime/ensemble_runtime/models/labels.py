@@ -37,9 +37,12 @@ def _renamed(tensor: str, own: Sequence[str], renames: Mapping[str, str]) -> tup
 
 def _refuse_reordering(tensor: str, own: Sequence[str], written: Sequence[str]) -> None:
     """A list names the columns by position, so one that moves a known name would mislabel the scores."""
-    columns = {name.casefold(): column for column, name in enumerate(own)}
-    for column, (theirs, ours) in enumerate(zip(own, written, strict=False)):
-        if ours.casefold() in columns and ours.casefold() != theirs.casefold():
+    pairs = list(zip(own, written, strict=False))
+    # A name that stays in its place may be given to other columns too, which merges their classes.
+    kept = {ours.casefold() for theirs, ours in pairs if ours.casefold() == theirs.casefold()}
+    columns = {name.casefold(): column for column, name in enumerate(own) if name.casefold() not in kept}
+    for column, (theirs, ours) in enumerate(pairs):
+        if ours.casefold() in columns:
             raise LoadError(
                 f"`labels` of {tensor!r} puts {ours!r} in column {column}, but the artifact has {theirs!r} "
                 f"there, and that class in column {columns[ours.casefold()]}. A list does not move the "
