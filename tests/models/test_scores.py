@@ -1,5 +1,7 @@
 """An output's `activation` and `labels`, and what the warm-up finds that it holds."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,20 @@ def test_labels_rename_the_artifacts_classes_in_place():
 def test_labels_that_would_misname_a_column_are_refused(own, labels, message):
     with pytest.raises(LoadError, match=message):
         relabelled(own, labels)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "width", "fits"),
+    [("INT64", 1, True), ("UINT8", 1, True), ("INT32", 2, True), ("UINT8", 4, False), ("FP32", 1, False)],
+)
+def test_class_numbers_may_have_labels_but_scores_need_one_a_column(datatype, width, fits):
+    labels = ["a", "b", "c"]
+    with nullcontext() if fits else pytest.raises(LoadError, match="3 labels"):
+        signature = amended(TensorType("y", datatype, ("batch", width)), labels=labels)
+        assert signature.outputs[0].labels == tuple(labels)
+    model = python(tensor("y", "batch", width, datatype=datatype, labels=labels))
+    with nullcontext() if fits else pytest.raises(SpecError, match="3 labels"):
+        parse_service(service({"models": [model]}))
 
 
 @pytest.mark.parametrize("datatype", ["FP16", "BF16", "FP32", "FP64"])

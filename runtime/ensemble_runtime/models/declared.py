@@ -7,6 +7,7 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.labels import labels_of
 from ensemble_runtime.models.scores import check_activations, with_activation
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
+from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor
 
 
@@ -83,7 +84,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
     )
     if tensor.datatype != found.datatype or not fits:
         raise LoadError(f"{role} {written.name!r} is {tensor} in the manifest, but {found} in the artifact")
-    if labels and shape and isinstance(shape[-1], int) and shape[-1] not in (ANY, len(labels)):
+    if labels and not labels_fit(len(labels), datatype=tensor.datatype, shape=shape):
         raise LoadError(f"{role} {written.name!r} is {tensor}, but has {len(labels)} labels")
     return with_activation(tensor, written)
 

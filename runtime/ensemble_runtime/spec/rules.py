@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ensemble_runtime.scalars import as_padding, fits
 from ensemble_runtime.spec.activation import activation_problem
+from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.problems import Location, Problem, choices
@@ -118,9 +119,9 @@ def _tensor(at: Location, tensor: Tensor, role: str) -> Iterator[Problem]:
 
 
 def _scores(at: Location, tensor: Tensor, role: str, model: Model) -> Iterator[Problem]:
-    width = tensor.shape[-1] if tensor.shape else -1
-    if isinstance(tensor.labels, list) and isinstance(width, int) and width not in (-1, len(tensor.labels)):
-        message = f"there are {len(tensor.labels)} labels, but the last axis has {width} places"
+    count = len(tensor.labels) if isinstance(tensor.labels, list) else 0
+    if count and tensor.shape and not labels_fit(count, datatype=tensor.datatype, shape=tensor.shape):
+        message = f"there are {count} labels, but the last axis has {tensor.shape[-1]} places"
         yield Problem((*at, "labels"), message)
     if isinstance(tensor.labels, dict) and model.is_python:
         message = "a Python model has no class names to rename; list them in the order of the columns"
