@@ -119,6 +119,7 @@ def test_a_slip_in_a_model_is_refused(read, typed, told):
         "inputs: [{name: x, shape: [batch, 3,224,224]}, {name: z, shape: [batch, 3,4]}]",
         "outputs: [{name: p, labels: [a:b, '0,5']}]",
         "options: {size: [64,64], hosts: [db:5432], none: null, text: '0,9', url: http://a:1/b}",
+        "options: {size: [3, 224,224], anchors: [10,13, 16,30, 33,23]}",
         'options: {"json":1, names: {"0": null, "1": cat}}',
         "options:\n  prompt: a long text,\n    folded in two",
         "options:\n  a: {b: &b {<<: {p: 1}, p: 2}}\n  c: {<<: *b, p: 3}",

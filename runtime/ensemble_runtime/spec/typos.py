@@ -135,7 +135,7 @@ def _swallowed_field(mapping: yaml.MappingNode, key: yaml.Node, value: yaml.Node
 
 
 def _split_numbers(node: yaml.SequenceNode, at: Location) -> Iterator[tuple[yaml.Node, str]]:
-    """Two digits around a comma are one number in `[0,485, 0,456]` and `[1,000]`, but not in `[64,64]`."""
+    """A comma is within a number in `[0,485, 0,456]` and `[1,000]`, but not in `[3,3]` or `[3, 64,64]`."""
     if "spec" not in at:
         return
     runs: list[list[yaml.Node]] = [node.value[:1]]  # of items with nothing but a comma between them
@@ -149,5 +149,7 @@ def _split_numbers(node: yaml.SequenceNode, at: Location) -> Iterator[tuple[yaml
             continue
         whole, fraction = (item.value for item in run)
         fix = advice_on(f"{whole},{fraction}")
-        if fix and (re.fullmatch("0[0-9]+", fraction) or (len(runs) > 1 and _may_be_number(at))):
+        # Larger numbers are usually pairs, such as a width and a height.
+        is_small = abs(int(whole)) < 10
+        if fix and (re.fullmatch("0[0-9]+", fraction) or (is_small and len(runs) > 1 and _may_be_number(at))):
             yield run[0], f"{whole},{fraction} is read as two numbers; {fix}, or put a space after the comma"
