@@ -156,7 +156,8 @@ async def test_a_classifier_gives_one_answer_for_every_depth(tmp_path):
 TIMM = "timm/resnet18.a1_in1k"
 TIMM_ALONE = f"""
 import sys, timm, torch, PIL.Image
-model = timm.create_model("hf-hub:{TIMM}", pretrained=True).eval()
+model = timm.create_model("hf-hub:{TIMM}", pretrained=True, num_classes=1000).eval()
+timm.models.save_for_hf(model, sys.argv[2], safe_serialization=True)
 transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
 with torch.inference_mode():
     pixels = transform(PIL.Image.open(sys.argv[1]).convert("RGB"))[None]
@@ -165,14 +166,15 @@ with torch.inference_mode():
 """
 
 
-def test_a_timm_model_classifies_and_embeds_as_timm_does():
+def test_a_timm_model_classifies_and_embeds_as_timm_does(tmp_path):
     python = Path(os.environ.get("TOOLS_DIR", ROOT / ".tools")).resolve() / "timm/bin/run-python"
     if not python.exists():
         unavailable("timm is not installed; install micromamba and run hack/timm")
     photo = EXAMPLES / "photos/cat.jpg"
-    probs, features = json.loads(subprocess.check_output([python, "-c", TIMM_ALONE, photo]))
+    probs, features = json.loads(subprocess.check_output([python, "-c", TIMM_ALONE, photo, tmp_path]))
     models = [
         {"name": "labels", "uri": f"hf://{TIMM}"},
+        {"name": "saved", "uri": str(tmp_path)},  # as after fine-tuning
         {"name": "features", "uri": f"hf://{TIMM}", "task": "embed"},
     ]
     manifest = service({"models": models, "combine": {"method": "all"}})
@@ -180,6 +182,7 @@ def test_a_timm_model_classifies_and_embeds_as_timm_does():
         answer = served.infer({"image": rows(photo.read_bytes())})
         labels = served.http.get(served.model_url).json()["outputs"][0]["labels"]
     np.testing.assert_allclose(answer["labels.probs"], probs, atol=1e-5)
+    np.testing.assert_allclose(answer["saved.probs"], probs, atol=1e-5)
     np.testing.assert_allclose(answer["features.embedding"], features, atol=1e-4)
     assert "cat" in labels[np.argmax(probs)]
 

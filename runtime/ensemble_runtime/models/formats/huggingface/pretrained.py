@@ -85,8 +85,9 @@ def _load(repository: Repository) -> tuple[Any, bool]:
     name = next((auto for auto, target in remote.items() if target.endswith(f".{name}")), name)
     if not hasattr(transformers, name):
         raise LoadError(f"transformers {transformers.__version__} has no {name}")
+    options = repository.load_options | _timm_settings(repository)
     model, report = getattr(transformers, name).from_pretrained(
-        repository.path, dtype=repository.dtype, output_loading_info=True, **repository.load_options
+        repository.path, dtype=repository.dtype, output_loading_info=True, **options
     )
     missing = sorted(report["missing_keys"])
     pooler = [key for key in missing if key.startswith("pooler.")]
@@ -94,3 +95,11 @@ def _load(repository: Repository) -> tuple[Any, bool]:
     model.config.use_cache = False
     model.config.return_dict = True
     return model.eval().requires_grad_(False).to(device_of(repository.setup)), not pooler
+
+
+def _timm_settings(repository: Repository) -> dict[str, Any]:
+    """timm saves `num_classes` among a model's arguments too, and transformers would then pass it twice."""
+    if not repository.is_timm:
+        return {}
+    arguments = repository.config.get("model_args") or {}
+    return {"model_args": {name: value for name, value in arguments.items() if name != "num_classes"}}
