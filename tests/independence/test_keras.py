@@ -33,6 +33,7 @@ INDEPENDENT = {
     "lstm": ((5, 4), lambda x: layers.Bidirectional(layers.LSTM(3))(layers.Masking()(x))),
     "each step": ((5, 4), lambda x: layers.Flatten()(layers.TimeDistributed(layers.Dense(2))(x))),
     "operations": ((4,), lambda x: ops.concatenate([x * 2, ops.mean(x, axis=1, keepdims=True)], axis=-1)),
+    "einsum": ((5, 4), lambda x: layers.EinsumDense("abc,cd->abd", (5, 2))(x)),
     "reshaped": ((4,), lambda x: ops.transpose(ops.reshape(x, (-1, 2, 2)), (0, 2, 1))),
 }
 MIXING = {
@@ -43,6 +44,14 @@ MIXING = {
     "softmax of a vector": ((), lambda x: layers.Activation("softmax")(x)),
     "unit columns": ((4,), lambda x: layers.UnitNormalization(axis=-2)(x)),
     "attention over rows": ((4,), lambda x: layers.Attention()([x, x])),
+    "attention to other rows": ((3, 4), lambda x: layers.Attention()([x, ops.mean(x, axis=1)])),
+    "a layer as activation": ((4,), lambda x: layers.Dense(2, activation=layers.Softmax(axis=0))(x)),
+    "batch statistics": ((4,), lambda x: layers.BatchNormalization()(x, training=True)),
+    "nested batch statistics": (
+        (4,),
+        lambda x: keras.Sequential([layers.BatchNormalization()])(x, training=True),
+    ),
+    "average of rows": ((4,), lambda x: x - ops.average(x, axis=0)),
     "reversed": ((4,), lambda x: ops.flip(x, 0)),
     "row against row": ((1,), lambda x: ops.sum(x - ops.sum(x, axis=1), axis=1)),
     "nested": ((4,), lambda x: keras.Sequential([layers.Dense(3), layers.Softmax(axis=0)])(x)),
@@ -77,12 +86,21 @@ async def test_a_stateful_layer_is_not_batched_and_starts_from_its_saved_state(t
         np.testing.assert_allclose(answer, model.predict_on_batch(x), atol=1e-5)
 
 
-async def test_dropout_that_is_fixed_to_training_is_refused_unless_it_is_allowed(tmp_path):
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Dropout(0.5),
+        lambda: keras.Sequential([layers.Dropout(0.5)]),
+        lambda: layers.LSTM(4, dropout=0.5),
+    ],
+    ids=["alone", "nested", "recurrent"],
+)
+async def test_dropout_that_is_fixed_to_training_is_refused_unless_it_is_allowed(tmp_path, make):
     def build(x):
-        return layers.Dropout(0.5)(layers.Dense(64)(x), training=True)
+        return make()(layers.Dense(64)(x), training=True)
 
     with pytest.raises(LoadError, match=r"training=True.*allowRandom"):
-        await loaded(tmp_path, (4,), build)
-    _, runner = await loaded(tmp_path, (4,), build, options={"allowRandom": True})
-    first, second = [next(iter((await run(runner, x=floats(1, 4))).values())) for _ in range(2)]
+        await loaded(tmp_path, (2, 4), build)
+    _, runner = await loaded(tmp_path, (2, 4), build, options={"allowRandom": True})
+    first, second = [next(iter((await run(runner, x=floats(1, 2, 4))).values())) for _ in range(2)]
     assert not np.array_equal(first, second)

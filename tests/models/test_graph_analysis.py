@@ -72,7 +72,7 @@ def test_the_banner_and_the_log_name_the_operation_and_the_line_that_would_promi
 
 
 async def test_that_line_batches_a_model_whose_graph_cannot_show_it(tmp_path):
-    path = export(tmp_path, module_of(lambda self, x: x + 0 * x.sum(0).sigmoid()), X, shapes=FREE)
+    path = export(tmp_path, module_of(lambda self, x: torch.linalg.cross(x[:, :3], x[:, 1:])), X, shapes=FREE)
     assert not (await load(path)).signature.batched
     assert (await load(path, inputs=[{"name": "x", "shape": ["batch", 4]}])).signature.batched
 
@@ -127,6 +127,38 @@ async def test_an_onnx_output_of_unknown_rank_fails_at_load_until_the_manifest_g
     assert (await run(runner, x=floats(2, 3)))["y"].tolist() == floats(2, 3).tolist()
 
 
+@pytest.mark.parametrize("version", [9, 11, 13, 17])
+async def test_older_operator_sets_are_followed_too(tmp_path, version):
+    flat = module_of(lambda self, x: x[:, :, None].view(x.size(0), -1).softmax(1))
+    assert (await load(to_onnx(tmp_path, flat, X, opset_version=version))).signature.batched
+
+
+def test_a_lookup_that_counts_backwards_reaches_the_row_before(tmp_path):
+    def lookup(step):
+        def forward(self, x):
+            rows, length = x.shape
+            return x.reshape(-1)[torch.arange(rows)[:, None] * length + torch.arange(0, step * length, step)]
+
+        path = to_onnx(tmp_path, module_of(forward), X)
+        return formats.load(Setup(Model(name="m", uri=str(path)), path)).signature
+
+    assert lookup(1).batched
+    assert not lookup(-1).batched
+
+
+async def test_a_graph_that_onnxruntime_has_fused_is_batched(tmp_path):
+    layers = torch.nn.Unflatten(1, (1, 2, 2)), torch.nn.Conv2d(1, 2, 1), torch.nn.ReLU(), torch.nn.Flatten()
+    module = torch.nn.Sequential(*layers, torch.nn.Linear(8, 4), mlp()).eval()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(to_onnx(tmp_path, module, X), options)
+    assert {"FusedConv", "FusedGemm"} <= {
+        node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node
+    }
+    assert (await load(tmp_path / "fused.onnx")).signature.batched
+
+
 def dropping():
     return torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Dropout(0.5))
 
@@ -159,6 +191,13 @@ async def test_a_scripted_model_that_was_saved_in_training_mode_is_put_in_evalua
     )
 
 
+async def test_dropout_is_found_in_a_decomposed_program(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Unflatten(1, (2, 2)), torch.nn.Dropout1d(0.5))
+    torch.export.save(torch.export.export(module, (X,)).run_decompositions(), tmp_path / "model.pt2")
+    with pytest.raises(LoadError, match="training mode"):
+        await load(tmp_path / "model.pt2")
+
+
 async def test_dropout_inside_attention_is_found_too(tmp_path):
     attention = torch.nn.functional.scaled_dot_product_attention
     module = module_of(lambda self, x: attention(x[:, None], x[:, None], x[:, None], dropout_p=0.1))
@@ -180,6 +219,11 @@ class Steps(torch.nn.Module):
         return x
 
 
+class Repeats(torch.nn.Module):
+    def forward(self, x: torch.Tensor, times: int = 1):
+        return x.repeat(1, times)
+
+
 def is_inline(path, **fields):
     return formats.load(Setup(Model.model_validate({"name": "m", "uri": str(path), **fields}), path)).inline
 
@@ -190,6 +234,9 @@ def test_only_a_graph_whose_cost_follows_from_its_shapes_may_run_on_the_event_lo
     assert is_inline(to_torchscript(tmp_path, mlp()), **SIGNATURE)
     assert is_inline(to_torchscript(tmp_path, mlp(), trace=False), **SIGNATURE)
 
+    degree = module_of(lambda self, x: torch.special.legendre_polynomial_p(x, x))
+    assert not is_inline(export(tmp_path, degree, X, shapes=FREE))
+    assert not is_inline(to_torchscript(tmp_path, Repeats(), trace=False), **SIGNATURE)
     sized = module_of(lambda self, x: x + torch.ones(x[0, 0].long().abs().item()).sum())
     assert not is_inline(export(tmp_path, sized, X, shapes=FREE))
     assert not is_inline(to_torchscript(tmp_path, Steps(), trace=False), **SIGNATURE)
@@ -198,7 +245,10 @@ def test_only_a_graph_whose_cost_follows_from_its_shapes_may_run_on_the_event_lo
     assert not is_inline(parsed(tmp_path, "g (int64[1] size) => (float[n] y) { y = ConstantOfShape (size) }"))
 
 
-async def test_a_tree_model_in_onnx_is_batched(tmp_path):
+@pytest.mark.parametrize(
+    "version", [1, 3]
+)  # ONNX infers no shapes in the first, which converters still write
+async def test_a_tree_model_in_onnx_is_batched(tmp_path, version):
     trees = onnx.helper.make_node(
         "TreeEnsembleRegressor",
         ["x"],
@@ -220,7 +270,7 @@ async def test_a_tree_model_in_onnx_is_batched(tmp_path):
     x, y = (
         onnx.helper.make_tensor_value_info(name, 1, [None, width]) for name, width in (("x", 4), ("y", 1))
     )
-    versions = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("ai.onnx.ml", 3)]
+    versions = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("ai.onnx.ml", version)]
     graph = onnx.helper.make_graph([trees], "g", [x], [y])
     onnx.save(onnx.helper.make_model(graph, ir_version=9, opset_imports=versions), tmp_path / "model.onnx")
     runner = await load(tmp_path / "model.onnx")

@@ -69,6 +69,13 @@ async def test_the_checks_end_once_enough_different_rows_have_passed(tmp_path):
     assert await passes([1, 2, 3, 4]) == ["4"]
 
 
+async def test_passes_whose_rows_all_get_one_answer_do_not_end_the_checks_so_soon(tmp_path):
+    batcher = await batcher_of(reading(tmp_path, "np.maximum(x - 100, 0) / max(x.max() - 100, 1)"))
+    for _ in range(10):
+        await answers(batcher, [[1], [2], [3], [4]])
+    assert await answers(batcher, [[101], [110]]) == [[1], [1]]
+
+
 async def test_padding_that_no_sample_could_check_is_checked_too():
     code = "def predict(x):\n    assert x[:, 0].min() > 1e6\n    return x.mean(1)"
     model = python_model("m", code, None, {"y": "FP32 batch"})

@@ -231,3 +231,20 @@ async def test_a_pass_on_the_event_loop_is_watched_too(monkeypatch):
     for _ in range(5):
         await run(runner, x=X)
     assert "m" in watched[threading.current_thread()]
+
+
+async def test_passes_that_fail_early_do_not_bring_a_model_to_the_event_loop(monkeypatch):
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    threads, tensors = set(), (TensorType("x", "FP32", ("batch", 2)),)
+
+    def forward(inputs):
+        threads.add(threading.current_thread())
+        raise InvalidError("unknown token")
+
+    work = Passes("m", Loaded(Signature(tensors, tensors), forward, inline=True))
+    runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
+    runner.start(lambda: None)
+    for _ in range(10):
+        with pytest.raises(InvalidError):
+            await run(runner, x=X)
+    assert threading.current_thread() not in threads

@@ -129,6 +129,7 @@ async def test_texts_share_a_pass_only_if_the_width_is_known_not_to_depend_on_th
     ("result", "shape"),
     [
         ("x / max(1, np.abs(x).max() / 1000)", "FP32 batch 2"),
+        ("np.where(np.isnan(x), np.nan_to_num(np.nanmean(x, 0)), x)", "FP32 batch 2"),
         ("x - min(0, x.min())", "FP32 batch 2"),
         ("np.pad(x, (20, 0))[: len(x)]", "FP32 batch"),
         ("x + (np.arange(len(x)) == 17)", "FP32 batch"),
@@ -160,6 +161,7 @@ KEPT = "(np.arange(ids.shape[1]) < lengths[:, None])"
     ("result", "more_inputs", "datatype", "padded"),
     [
         ("table[ids].sum((1, 2))", [], "FP32", True),
+        ("table[ids[:, -64:]].sum((1, 2))", [], "FP32", False),
         ("table[ids].max(1).sum(1)", [], "FP32", False),
         ("(table[ids].mean(1) + table[1]).argmax(1)", [], "INT64", False),
         (f"((table[ids] + 1).sum(2) * {KEPT}).sum(1)", LENGTHS, "FP32", True),

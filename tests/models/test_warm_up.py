@@ -33,6 +33,11 @@ class predict:
 from sklearn.preprocessing import StandardScaler
 scaler = StandardScaler()
 def predict(x): return x + scaler.partial_fit(x).mean_""",
+    "one within another": """
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+pipeline = make_pipeline(StandardScaler())
+def predict(x): return x + pipeline[0].partial_fit(x).mean_""",
     "a buffer": """
 import torch
 class predict(torch.nn.Module):
@@ -81,6 +86,13 @@ class predict:
         return x @ self.weights"""
     await load(python_model("m", code))
     assert (tmp_path / "built").read_text() == "once"
+
+
+async def test_a_model_that_can_be_built_only_once_still_serves(tmp_path, caplog):
+    lock = f"open({str(tmp_path / 'lock')!r}, 'x').close()"
+    runner = await load(python_model("m", f"{lock}\nseen = []\ndef predict(x): return seen.append(1) or x"))
+    assert (await run(runner, x=ZEROS))["y"].tolist() == [[0, 0]]
+    assert "m keeps the state that the warm-up left, because it cannot be built twice" in caplog.text
 
 
 class Counting(torch.nn.Module):
@@ -154,6 +166,7 @@ async def test_a_width_that_follows_an_input_is_not_taken_for_fixed():
     ("code", "cause"),
     [
         ("def predict(x): return np.abs(x)", "NameError"),
+        ("def predict(x): return x.softmax(1)", "AttributeError"),
         ("def predict(x):\n    import no_such_package\n    return x", "ModuleNotFoundError"),
         (
             "import numpy as np\ndef predict(x): return x @ np.ones((3, 2), 'f4')",

@@ -107,10 +107,8 @@ def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.Abstrac
     verdict = _warmed_up(setup, loaded, max_rows, loop) if is_warmed_up else Verdict(loaded.signature)
     signature, example = verdict.signature, verdict.example
     if loaded.state and is_warmed_up and loaded.state() != state:
-        log.info("%s is loaded again, because the warm-up changed its state", model.name)
-        del loaded
-        gc.collect()  # or its weights would be in memory twice
-        loaded = formats.load(replace(setup, again=True))
+        loaded = _loaded_again(setup) or loaded
+        gc.collect()  # or the first copy's weights would stay in memory
         example = None  # preparing would leave a trace too
     if verdict.note:
         log.warning("%s is served unbatched, because %s", model.name, verdict.note)
@@ -160,6 +158,20 @@ def _warmed_up(setup: Setup, loaded: Loaded, max_rows: int, loop: asyncio.Abstra
         if loaded.looser is None:
             raise
         return _warmed_up(setup, replace(loaded, signature=loaded.looser, looser=None), max_rows, loop)
+
+
+def _loaded_again(setup: Setup) -> Loaded | None:
+    """None for a model that can be built only once, such as one that binds a port or registers a metric."""
+    log.info("%s is loaded again, because the warm-up changed its state", setup.model.name)
+    try:
+        return formats.load(replace(setup, again=True))
+    except LoadError as error:
+        log.warning(
+            "%s keeps the state that the warm-up left, because it cannot be built twice (%s). "
+            "If that state changes its answers, remove `batch` from its shapes",
+            *(setup.model.name, error),
+        )
+        return None
 
 
 def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Run:

@@ -137,14 +137,15 @@ class Runner:
             outputs = self._work.run(inputs, size)
             if call.regrouped and (guard := self._guard):
                 guard.check(inputs, outputs)
-            return outputs
         finally:
             del watchdog.running[key]
             call.seconds = time.perf_counter() - started
-            if short and spent is not None:
-                short.note(self._scale(inputs), time.thread_time() - spent)
-            elif short:
-                short.glance(self._scale(inputs), call.seconds)
+        # Not after a failure, which may have come before the costly part.
+        if short and spent is not None:
+            short.note(self._scale(inputs), time.thread_time() - spent)
+        elif short:
+            short.glance(self._scale(inputs), call.seconds)
+        return outputs
 
     def _serve(self, prepare: Callable[[], None], ready: Future[None]) -> None:
         try:

@@ -111,7 +111,7 @@ def expanded(value: Value, shape: Shape, count: Size) -> Rows | None:
     for axis, (before, after) in enumerate(zip((1,) * added + value.shape, shape, strict=True)):
         stride = quotient(after, count)
         # Where the batch has a fixed size, a multiple of it is more likely a coincidence.
-        if before == 1 and stride and (stride == 1 or not isinstance(count, int)):
+        if stride and quotient(stride, before) and (stride == 1 or not isinstance(count, int)):
             return Rows(axis, count, stride)
     return None
 

@@ -43,6 +43,10 @@ def depends_on_rows(size: object) -> bool:
     return isinstance(size, Symbolic) and any(name.startswith(_OF_ROWS) for name in size.symbols)
 
 
+def is_positive(size: Size) -> bool:
+    return _parts(size)[0] > 0
+
+
 def quotient(dividend: Size, divisor: Size) -> Size | None:
     """None unless it is a whole number for every value of the symbols."""
     coefficient, symbols = _parts(dividend)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from ensemble_runtime.models.analysis.pt2.facts import is_live_dropout
-from ensemble_runtime.models.analysis.pt2.operations import RULES
+from ensemble_runtime.models.analysis.pt2.facts import has_fixed_cost, is_live_dropout
 
 _STRUCTURE = (
     *("prim::Constant", "prim::GetAttr", "prim::If", "prim::RaiseException", "prim::NumToTensor"),
@@ -32,13 +31,15 @@ def live_dropout(graph: Any) -> str | None:
 
 def cost_follows_shapes(graph: Any) -> bool:
     """There is no loop, and no number or size is taken from the values in a tensor."""
+    if any(kind in str(given.type()) for given in list(graph.inputs())[1:] for kind in ("int", "float")):
+        return False
     for node in _nodes(graph):
         name = _name(node)
         if name == "Int" and next(node.inputs()).node().kind() == "prim::NumToTensor":  # a traced size
             continue
         overloads = getattr(torch.ops.aten, name, None) if node.kind().startswith("aten::") else None
         tags = [tag for overload in overloads or () for tag in getattr(overloads, overload).tags]
-        known = overloads and (name in RULES or torch.Tag.pointwise in tags) and name not in _SIZED_BY_VALUES
+        known = overloads and has_fixed_cost(name, tags) and name not in _SIZED_BY_VALUES
         if not known and node.kind() not in _STRUCTURE:
             return False
     return True

@@ -24,6 +24,7 @@ _SLOWER_SECONDS = 0.02
 
 # No input could get past these.
 _BROKEN_CODE = (": NameError: ", ": ImportError: ", ": ModuleNotFoundError: ")
+_BROKEN_FOR_FLOATS = (": AttributeError: ", ": FileNotFoundError: ")  # an id or a text might be a key
 # How torch, NumPy and scikit-learn say that a tensor has the wrong size or type.
 _MISFITS = (
     "shapes cannot be multiplied",
@@ -50,7 +51,8 @@ def accepted(loaded: Loaded, signature: Signature, run: Run) -> Samples:
                 raise
         else:
             return samples
-    if any(text in why for text in _BROKEN_CODE):
+    takes_floats = all(tensor.datatype in FLOATS for tensor in signature.inputs)
+    if any(text in why for text in (*_BROKEN_CODE, *(_BROKEN_FOR_FLOATS if takes_floats else ()))):
         raise LoadError(why)
     if any(text in why for text in _MISFITS) and not free_dims(signature.inputs):
         given = ", ".join(f"{tensor.name} as {tensor}" for tensor in signature.inputs)

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 # It takes both to end the checks.
 _PASSES = 4
 _ROWS = 16
+_UNIFORM_SHARE = 1 / 16  # what a pass counts for if its rows all got one answer, which shows little
 _ROUNDING = 1e-2  # real values may be large, and their rounding with them
 
 
@@ -25,7 +26,7 @@ class Guard:
         self._signature = signature
         self._run = run
         self._tolerance = tolerance
-        self._passes = 0
+        self._passes = 0.0
         self._rows = 0
         self._has_checked_copies = False
         self._failure: str | None = None
@@ -50,7 +51,8 @@ class Guard:
                 self._fail(failure)
             self._has_checked_copies = self._has_checked_copies or copies
             if not copies:
-                self._passes += 1
+                uniform = all(is_uniform(answer[t.name], t.batch_axis) for t in self._signature.outputs)
+                self._passes += _UNIFORM_SHARE if uniform else 1
                 self._rows += trial.rows
         self.refuse_if_failed()  # also after a check on another thread
 

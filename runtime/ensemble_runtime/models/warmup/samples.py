@@ -11,8 +11,9 @@ import numpy as np
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Tensors, scalar, strings
 
-# Floats are between 0 and 1; or of about that size and of both signs; or of all sizes up to the highest.
-Floats: TypeAlias = Literal["unit", "signed", "wide"]
+# Floats are between 0 and 1; or of about that size and of both signs; or of all sizes up to the highest;
+# or between 0 and 1 but for a NaN in one row.
+Floats: TypeAlias = Literal["unit", "signed", "wide", "missing"]
 
 _WORDS = (
     *("the", "film", "was", "good", "and", "not", "too", "long", "Paris", "delivery", "arrived", "late"),
@@ -107,10 +108,12 @@ def _floats(
     else:
         scales = np.linspace(0.9, 0.3, rows)
     # In turn a row of both signs, a positive one and a negative one, since zeros change a maximum only there.
-    shifts = np.resize([0] if floats == "unit" else [0.5, 0, 1], rows)
+    shifts = np.resize([0] if floats in ("unit", "missing") else [0.5, 0, 1], rows)
     values: Array = source.random(shape, np.float32)
     values -= _along(shifts, axis, shape)
     values *= _along(scales, axis, shape)
+    if floats == "missing":
+        values.flat[:1] = np.nan
     return values
 
 

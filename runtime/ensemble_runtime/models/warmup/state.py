@@ -1,9 +1,12 @@
 """A checksum of a model's state, to tell whether the warm-up has left a trace in it."""
 
+import collections
 import gc
 import itertools
+import logging
 import random
 import sys
+import threading
 import types
 import zlib
 from collections.abc import Callable, Iterable
@@ -13,6 +16,8 @@ import numpy as np
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, bytearray, itertools.count, np.generic)
 _CONTAINERS = ("builtins", "collections", "functools", "itertools", "queue", "_queue", "types")
+_LEAD_EVERYWHERE = (type, types.ModuleType, types.FunctionType, logging.Logger, threading.Thread)
+_FOREIGN_DEPTH = 8  # enough for a scaler in a pipeline in a column transformer
 _NOT_STATE = ("__builtins__", "__warningregistry__", "__loader__", "__spec__")
 
 
@@ -62,9 +67,31 @@ def _parts(item: Any, is_own: Callable[[str], bool]) -> list[Any]:
     if isinstance(item, types.FrameType | types.TracebackType):
         return []
     # Reading this first also makes Python list the attributes in one way from then on.
-    attributes = getattr(item, "__dict__", {}) if hasattr(type(item), "__dictoffset__") else {}
+    getattr(item, "__dict__", None)
     module = str(type(item).__module__)
     if is_own(module) or module in _CONTAINERS or (torch and isinstance(item, torch.nn.Module)):
         return gc.get_referents(item)
-    arrays = (np.ndarray, torch.Tensor) if torch else np.ndarray
-    return [value for value in list(attributes.values()) if isinstance(value, arrays)]
+    return _arrays_in(item, (np.ndarray, torch.Tensor) if torch else (np.ndarray,))
+
+
+def _arrays_in(foreign: object, kinds: tuple[type, ...]) -> list[Any]:
+    found: list[Any] = []
+    seen = {id(foreign): foreign}
+    level: list[Any] = [foreign]
+    for _ in range(_FOREIGN_DEPTH):
+        members = [member for item in level for member in _members(item) if not isinstance(member, _PLAIN)]
+        level = list({id(member): member for member in members if id(member) not in seen}.values())
+        seen.update((id(member), member) for member in level)
+        found += [member for member in level if isinstance(member, kinds)]
+        level = [member for member in level if not isinstance(member, kinds)]
+    return found
+
+
+def _members(item: Any) -> list[Any]:
+    if isinstance(item, dict):
+        return list(item.values())
+    if isinstance(item, list | tuple | collections.deque):
+        return list(item)
+    if isinstance(item, _LEAD_EVERYWHERE):
+        return []
+    return list(getattr(item, "__dict__", {}).values())

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _MOST_ROWS = 1024
 _MOST_SECONDS = 60  # for a full batch
+_QUICK_SECONDS = 2
+_LONG = (72, 120)  # a length and what it is padded to, within the 128 positions of a small model
 _SOME_ROWS = 8  # where the rows are known to be independent, and for further trials of a large model
 _SMALL_ELEMENTS = 2**20
 
@@ -83,18 +85,18 @@ class _WarmUp:
         elif self._may_widen:
             samples = acceptance.widened(samples, self._run, seconds)
         self._vary_sizes(samples)
-        trials = self._trials(samples)
+        trials = self._trials(samples, is_quick=seconds * self._rows < _QUICK_SECONDS)
         if not signature.batched or not trials:
             return self._unsampled("it takes sample inputs only in some batches")
         first = next(iter(trials.values()))
         self._refuse_random_sizes(first)
         unproven = None
-        if not loaded.independent:
+        if loaded.independent:  # a second line of defence, which rounding must never trip
+            self._check_rows(first, np.inf)
+        else:
             for kind, trial in trials.items():
-                self._check_rows(trial, np.inf if kind == "wide" else self._tolerance)
-            unproven = (
-                "a full batch of samples takes too long" if is_slow else self._doubt(list(trials.values()))
-            )
+                self._check_rows(trial, self._tolerance if kind == "ordinary" else np.inf)
+            unproven = "a full batch takes too long" if is_slow else self._doubt(list(trials.values()))
         if signature.padded_dims:
             try:
                 changed = self._changed_by_padding(samples)
@@ -126,17 +128,23 @@ class _WarmUp:
                     raise
         return None
 
-    def _trials(self, samples: Samples) -> dict[str, Trial]:
-        """A full batch of ordinary values, and one of values of all sizes, as far as the model takes them."""
+    def _trials(self, samples: Samples, is_quick: bool) -> dict[str, Trial]:
+        """A full batch of ordinary values, and others of all sizes and with gaps, if the model takes them."""
         rows = self._some_rows if self._loaded.independent else self._rows
         full = _fitting(samples, rows, MOST_ELEMENTS)
         kinds: list[Floats] = ["signed", "unit"]
         ordinary = (samples.make(n, kind, seed=1) for n in (full, min(FEW_ROWS, full)) for kind in kinds)
         trials = {"ordinary": self._first_taken(ordinary)}
         if any(tensor.datatype in FLOATS and tensor.shape for tensor in self._signature.inputs):
-            wide = samples.make(_fitting(samples, full, _SMALL_ELEMENTS), "wide", seed=2)
+            wide = samples.make(
+                _fitting(samples, full if is_quick else self._some_rows, _SMALL_ELEMENTS), "wide", seed=2
+            )
             positive = {name: np.abs(a) if a.dtype.kind == "f" and a.ndim else a for name, a in wide.items()}
             trials["wide"] = self._first_taken(iter([wide, positive]))
+            if self._may_widen and not self._loaded.independent:
+                trials["missing"] = self._first_taken(
+                    iter([samples.make(min(FEW_ROWS, full), "missing", seed=4)])
+                )
         return {kind: trial for kind, trial in trials.items() if trial}
 
     def _vary_sizes(self, samples: Samples) -> None:
@@ -183,6 +191,8 @@ class _WarmUp:
             ({dim: max(size - 1, 1) for dim, size in usual.items()}, usual),
             (usual, {dim: 2 * size for dim, size in usual.items()}),  # for a model that takes only multiples
         ]
+        if len(dims) == 1 and usual[dims[0]] < _LONG[0]:
+            pairs.append(({dims[0]: _LONG[0]}, {dims[0]: _LONG[1]}))
         checked = False
         for short, long in pairs:
             trial = self._first_taken(self._of_length(samples, short)) if short != long else None

@@ -40,7 +40,10 @@ def computed(node: onnx.NodeProto, op: Operation, elementwise: bool) -> list[Arr
     arrays = [value.elements for value in op.tensors if value.elements is not None]
     symbolic = [place for place, array in enumerate(arrays) if array.dtype == object]
     if not symbolic:
-        return _evaluated(node, op, arrays)
+        try:
+            return _evaluated(node, op, arrays)
+        except Exception:  # the evaluator lacks some operators, and is stricter than onnxruntime
+            return None
     if max(symbolic) < _MOVES.get(op.name, 0):
         return _moved(node, op, arrays)
     if op.name == "ReduceProd" and arrays[0].ndim == 1:
@@ -52,7 +55,11 @@ def computed(node: onnx.NodeProto, op: Operation, elementwise: bool) -> list[Arr
 
 
 def _evaluated(node: onnx.NodeProto, op: Operation, arrays: list[Array]) -> list[Array]:
-    evaluator = ReferenceEvaluator(node, opsets={"": op.version, node.domain: op.version})
+    # Given a bare node, the evaluator would ignore the version of its operator set.
+    untyped = onnx.helper.make_empty_tensor_value_info
+    inputs, outputs = ([untyped(name) for name in names if name] for names in (node.input, node.output))
+    graph = onnx.helper.make_graph([node], node.name, inputs, outputs)
+    evaluator = ReferenceEvaluator(graph, opsets={"": op.version})
     with np.errstate(all="ignore"):
         results = evaluator.run(None, dict(zip(filter(None, node.input), arrays, strict=True)))
     return [np.asarray(result) for result in results]

@@ -45,6 +45,8 @@ def live_dropout(model: onnx.ModelProto) -> str | None:
             constants[node.output[0]] = node.attribute[0].t
         elif node.op_type in ("Identity", "Cast") and node.input[0] in constants:
             constants[node.output[0]] = constants[node.input[0]]
+        elif is_random(node) and any("Dropout" in entry.value for entry in node.metadata_props):
+            return described(node)  # torch's exporter notes which layer each node came from
         elif node.op_type == "Dropout" and len(node.input) == 3 and node.input[2] in constants:
             settings = [constants[name] for name in node.input[1:] if name in constants]  # rate and training
             if all(onnx.numpy_helper.to_array(tensor).any() for tensor in settings):

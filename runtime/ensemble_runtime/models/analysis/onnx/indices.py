@@ -6,7 +6,7 @@ import onnx
 
 from ensemble_runtime.models.analysis.onnx.operation import Operation
 from ensemble_runtime.models.analysis.onnx.operations import MOVES
-from ensemble_runtime.models.analysis.sizes import depends_on_rows
+from ensemble_runtime.models.analysis.sizes import depends_on_rows, is_positive
 from ensemble_runtime.models.analysis.values import ROW_PLACE, Indices, MixedError, Value
 
 _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
@@ -29,7 +29,7 @@ def indices_of(op: Operation) -> Indices | None:
 def _result(op: Operation) -> Indices | None:
     if op.name == "Range":
         start, end, step = (op.setting(place) for place in range(3))
-        if not end or start != [0] or not step:
+        if not end or not step or start != [0] or not is_positive(step[0]):
             return None
         return Indices(step=step[0]) if depends_on_rows(end[0]) else Indices(below=end[0])
     if op.name in ("ArgMax", "ArgMin"):

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
+from ensemble_runtime.models.analysis.onnx.extensions import TYPE_INPUTS
+from ensemble_runtime.models.analysis.onnx.facts import name_of
+from ensemble_runtime.models.analysis.onnx.operations import RULES
 from ensemble_runtime.models.analysis.sizes import Shape, Size, symbol
 from ensemble_runtime.models.analysis.values import UNKNOWN, MixedError, Value
 
@@ -18,6 +21,14 @@ class Inference:
 
     def shapes(self, node: onnx.NodeProto, inputs: Mapping[str, Value]) -> list[Shape | None]:
         """None where the rank is unknown. The element types are kept for the nodes that follow."""
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.versions[node.domain], node.domain)
+        except onnx.defs.SchemaError:  # such as one of onnxruntime's own operators
+            if name_of(node) not in RULES:
+                raise MixedError(UNKNOWN) from None
+            source = node.input[TYPE_INPUTS.get(name_of(node), 0)]
+            self.types.update(dict.fromkeys(node.output, self.types[source]))
+            return [None] * len(node.output)
         types = {
             name: helper.make_tensor_type_proto(self.types[name], list(map(self._name, value.shape)))
             for name, value in inputs.items()
@@ -30,18 +41,15 @@ class Inference:
             if value.elements is not None and value.elements.dtype != object
         }
         try:
-            schema = onnx.defs.get_schema(node.op_type, self.versions[node.domain], node.domain)
             found = onnx.shape_inference.infer_node_outputs(
                 schema, node, types, constants, opset_imports=self._operator_sets
             )
-        except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             raise MixedError(UNKNOWN) from None
         shapes: list[Shape | None] = []
         for name in node.output:
             tensor = found.get(name, onnx.TypeProto()).tensor_type
-            self.types[name] = (
-                tensor.elem_type or self.types.get(node.input[0], 0) if node.input else tensor.elem_type
-            )
+            self.types[name] = tensor.elem_type or onnx.TensorProto.FLOAT
             shapes.append(self._shape(name, tensor.shape) if tensor.HasField("shape") else None)
         return shapes
 

@@ -220,6 +220,26 @@ def _tabular(op: Operation, _: Shape) -> Rows | None:
     return rules.layer(op.tensors, min(value.rank for value in op.tensors) > 1, len(op.tensors))
 
 
+def _fused_layer(*sample_inputs: int) -> Rule:
+    """The inputs at these places have the samples on their first axis, and the others are weights."""
+
+    def rule(op: Operation, _: Shape) -> Rows | None:
+        if op.attributes.get("transA") or op.first.rank < 2:
+            raise MixedError(UNKNOWN)
+        given = [(place, value) for place, value in enumerate(op.inputs) if value]
+        return rules.followed(rules.leading(value, int(place in sample_inputs)) for place, value in given)
+
+    return rule
+
+
+def _fused_product(op: Operation, _: Shape) -> Rows | None:
+    if op.attributes.get("transBatchA") or op.attributes.get("transBatchB"):
+        raise MixedError(UNKNOWN)
+    left = "...ki" if op.attributes.get("transA") else "...ik"
+    right = "...jk" if op.attributes.get("transB") else "...kj"
+    return rules.einsum(f"{left},{right}->...ij", op.tensors)
+
+
 def _each(rule: Rule, names: str, domain: str = "") -> dict[str, Rule]:
     return {f"{domain}.{name}".removeprefix("."): rule for name in names.split()}
 
@@ -294,4 +314,18 @@ RULES: dict[str, Rule] = {
     ),
     "ai.onnx.ml.ArrayFeatureExtractor": _features,
     "ai.onnx.ml.OneHotEncoder": _like_first,
+    **_each(
+        elementwise,
+        "BiasGelu FastGelu Gelu QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QuickGelu",
+        "com.microsoft",
+    ),
+    **_each(_per_sample(), "QLinearAveragePool QLinearGlobalAveragePool", "com.microsoft"),
+    "com.microsoft.Attention": _fused_layer(0, 3, 5),
+    "com.microsoft.EmbedLayerNormalization": _fused_layer(0, 1, 7, 8),
+    "com.microsoft.FusedConv": _fused_layer(0, 3),
+    "com.microsoft.FusedGemm": _gemm,
+    "com.microsoft.FusedMatMul": _fused_product,
+    "com.microsoft.MatMulNBits": _on_last(1),
+    "com.microsoft.QGemm": _fused_layer(0),
+    "com.microsoft.SkipLayerNormalization": _fused_layer(0, 1),
 }

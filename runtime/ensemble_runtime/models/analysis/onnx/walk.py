@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from ensemble_runtime.models.analysis.onnx import elements, operations
+from ensemble_runtime.models.analysis.onnx.extensions import EXTENSION_SHAPES
 from ensemble_runtime.models.analysis.onnx.facts import described, is_random, name_of, subgraphs_of
 from ensemble_runtime.models.analysis.onnx.indices import indices_of
 from ensemble_runtime.models.analysis.onnx.inference import Inference, unknown
@@ -145,6 +146,11 @@ class _Walk:
         shapes = self._inference.shapes(node, {name: known[name] for name in node.input if name})
         if operations.RULES.get(op.name) is operations.elementwise:
             return [broadcast([value.shape for value in op.tensors])] * len(shapes)
+        if op.name in EXTENSION_SHAPES:
+            return [
+                tuple(unknown(name, axis) if size is None else size for axis, size in enumerate(shape))
+                for name, shape in zip(node.output, EXTENSION_SHAPES[op.name](op), strict=False)
+            ]
         return [SHAPES[op.name](op)] if op.name in SHAPES else shapes
 
 

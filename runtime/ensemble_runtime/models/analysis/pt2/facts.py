@@ -1,6 +1,6 @@
 """What torch's graphs say apart from rows: randomness, writes to the model's state, and cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from ensemble_runtime.models.analysis.pt2.operations import RULES
 
 # `no_grad` and `autocast` blocks, with the place of the subgraph among their arguments. Its inputs follow it.
 WRAPPERS: dict[Any, int] = {
@@ -78,12 +80,25 @@ def live_dropout(program: ExportedProgram) -> str | None:
     for node in _calls(program):
         if schema_of(node) and is_live_dropout(name_of(node), arguments_of(node, node.args, node.kwargs)):
             return described(node)
+        layers = node.meta.get("nn_module_stack", {}).values()
+        if is_random(node) and any("Dropout" in kind for _, kind in layers):  # in a decomposed graph
+            return described(node)
     return None
+
+
+def has_fixed_cost(name: str, tags: Iterable[Any]) -> bool:
+    """Whether an operation is known to take a time that follows from its shapes. A degree is a value."""
+    return name in RULES or (torch.Tag.pointwise in tags and "polynomial" not in name)
 
 
 def cost_follows_shapes(program: ExportedProgram) -> bool:
     for node in _calls(program):
-        known = node.target in WRAPPERS or getattr(node.target, "namespace", "aten") == "aten"
+        name, namespace = name_of(node), getattr(node.target, "namespace", None)
+        if namespace == "aten":
+            is_check = name.startswith(("sym_", "_assert"))
+            known = is_check or has_fixed_cost(name, getattr(node.target, "tags", ()))
+        else:  # Python's arithmetic on sizes has no namespace
+            known = namespace is None or node.target in WRAPPERS
         if not known or reads_values(node):
             return False
     return True

@@ -88,6 +88,10 @@ def _select_scatter(op: Operation) -> Rows | None:
     return rules.followed([target, (op.arguments["src"], others)], broadcasts=False)
 
 
+def _diagonal(op: Operation) -> Rows | None:
+    return rules.along(op.tensors, [op.arguments["dim1"], op.arguments["dim2"]], drops=True)
+
+
 def _stack(op: Operation) -> Rows | None:
     rows = rules.along(op.tensors, [])
     return rows and rows.on(rows.axis + (rows.axis >= op.arguments["dim"] % len(op.shape)))
@@ -250,9 +254,9 @@ def masked_put(op: Operation) -> Rows | None:
 
 
 def _arange(op: Operation) -> Rows | None:
-    """Of the ranges that depend on the number of rows, only those with one number for each row."""
+    """Of the ranges that depend on the number of rows, only one with a number for each row has rows."""
     end, step = op.arguments["end"], op.arguments.get("step", 1)
-    if not depends_on_rows(end):
+    if not depends_on_rows(end) and (end, step, op.arguments.get("start", 0)) != (op.count, 1, 0):
         return None
     if op.arguments.get("start", 0) != 0 or isinstance(step, float) or quotient(end, op.count) != step:
         raise MixedError(ROW_NUMBER)
@@ -311,10 +315,11 @@ MOVES = {
     "slice": _slice,
 }
 
-# These can give rows to a shared tensor, by making one copy for each.
+# These can make rows out of what is shared, such as by making one copy for each.
 COPIES = {
     **_each(_expand, "expand expand_as broadcast_to repeat tile"),
     **_each(_fill, "empty full ones zeros new_empty new_full new_ones new_zeros rand randn randint"),
+    "arange": _arange,
 }
 
 # Operations that torch tags as pointwise need no entry.
@@ -340,15 +345,16 @@ RULES: dict[str, Rule] = {
         logsumexp max mean median min mode nanmean nanmedian nansum norm prod std std_mean sum var
         var_mean cummax cummin cumprod cumsum logcumsumexp diff softmax _softmax _safe_softmax log_softmax
         _log_softmax argsort sort topk flip roll cat concat concatenate chunk narrow select split
-        split_with_sizes unsafe_split unsafe_chunk unbind unfold glu cosine_similarity scatter scatter_add
-        scatter_reduce repeat_interleave fft_fft fft_ifft fft_rfft fft_irfft fft_fft2 fft_ifft2 fft_rfft2
-        fft_irfft2""",
+        split_with_sizes tensor_split unsafe_split unsafe_chunk unbind unfold glu cosine_similarity
+        scatter scatter_add scatter_reduce repeat_interleave fft_fft fft_ifft fft_rfft fft_irfft fft_fft2
+        fft_ifft2 fft_rfft2 fft_irfft2""",
     ),
     **_each(_on_last(0), "one_hot bucketize"),
     **_each(_on_last(1), "linear multinomial stft"),
     **_each(_on_last(1, inputs=2), "bilinear pairwise_distance gru_cell"),
     **_each(_on_last(1, inputs=3), "lstm_cell"),
-    **_each(_on_last(2), "tril triu"),
+    **_each(_on_last(2), "col2im tril triu"),
+    **_each(_on_last(2, inputs=2), "max_unpool2d"),
     **_each(_on_last(3), "pixel_shuffle pixel_unshuffle im2col"),
     **_each(_on_last(3, inputs=2), "grid_sampler_2d"),
     **_for_dimensions("conv{}d conv_transpose{}d", channels=1),
@@ -358,9 +364,9 @@ RULES: dict[str, Rule] = {
     ),
     **_each(
         _per_sample,
-        """convolution _convolution group_norm native_group_norm instance_norm channel_shuffle
-        feature_dropout upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_bicubic2d
-        _upsample_bicubic2d_aa upsample_trilinear3d""",
+        """affine_grid_generator convolution _convolution group_norm native_group_norm instance_norm
+        channel_shuffle feature_dropout upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa
+        upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d""",
     ),
     **_each(_layer_norm, "layer_norm native_layer_norm rms_norm"),
     **_each(_batch_norm, "batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"),
@@ -383,5 +389,6 @@ RULES: dict[str, Rule] = {
     "slice_scatter": _slice,
     "select_scatter": _select_scatter,
     "stack": _stack,
-    "arange": _arange,
+    "hstack": lambda op: rules.along(op.tensors, [min(1, op.first.rank - 1)]),
+    "diagonal": _diagonal,
 }
