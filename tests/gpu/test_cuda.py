@@ -108,7 +108,7 @@ async def test_a_compiled_pass_replays_a_graph_and_runs_no_python(serving):
 
 
 async def test_a_model_that_no_graph_can_record_runs_uncompiled(serving, caplog):
-    runner = await serving(lambda self, x: x * 2 if x.isfinite().all() else x, compile=True)
+    runner = await serving(lambda self, x: x * 2 if x.sum() > 0 else x + x, compile=True)
     np.testing.assert_array_equal((await run(runner, x=X))["y"], X * 2)
     assert "a CUDA graph cannot record it" in caplog.text
     assert torch.rand(2, device="cuda").sum() > 0  # a failed recording can leave the generator unusable

@@ -110,7 +110,7 @@ def remembering(self, x):
     ("forward", "gain", "cause"),
     [
         (lambda self, x: x * 2, 1, "at best 1.00 times as fast"),
-        (lambda self, x: x * 2 if x.isfinite().all() else x, 2, "data-dependent"),
+        (lambda self, x: x * 2 if x.sum() > 0 else x + x, 2, "data-dependent"),
         (lambda self, x: x * (2 if torch.compiler.is_exporting() else 3), 2, "changes its output 'y'"),
         (lambda self, x: torch.nn.functional.one_hot(x[:, 0].long().abs(), 4).float(), 2, "uses one_hot"),
         (lambda self, x: x // 0.1, 2, "uses floor_divide from float32 to float32"),
