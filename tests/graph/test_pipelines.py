@@ -1,6 +1,7 @@
 """Steps in a row: one-to-many, no rows, scalars, requested outputs, and batching at the door."""
 
 import asyncio
+import weakref
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import InvalidError, ModelError
 from ensemble_runtime.graph.door import with_door
-from tests.graph.graphs import build, call, constant, model, now, only, tensor
+from tests.graph.graphs import build, call, constant, model, now, only, request, tensor
 
 pytestmark = pytest.mark.looptime
 
@@ -179,3 +180,23 @@ async def test_there_is_no_door_where_requests_would_affect_each_other(spec, a, 
 async def test_a_lone_request_is_not_refused_for_the_doors_own_slices():
     endpoint = build(MEAN, Policy(max_queued_rows=4), a=model(max_rows=4), b=model(max_rows=4))
     assert len(await only(endpoint, [[1, 2]] * 50)) == 50
+
+
+async def test_a_steps_output_is_freed_once_the_steps_that_read_it_have_ended():
+    outputs, alive = [], []
+
+    def add_one(x):
+        stub.seen.clear()
+        alive.append(sum(output() is not None for output in outputs))
+        result = x + 1
+        outputs.append(weakref.ref(result))
+        return result
+
+    chain = [
+        {"name": f"s{i}", "model": "m", "inputs": {"x": f"s{i - 1}" if i else "request.x"}} for i in range(10)
+    ]
+    last = {"name": "both", "combine": {"method": "mean", "of": ["s0", "s9"]}}
+    stub = model(add_one, seconds=1)
+    answer = await build({"steps": [*chain, last]}, m=stub).infer(request(), {})
+    assert answer.outputs["y"].tolist() == [[6.5, 7.5]]
+    assert max(alive) == 2  # the first, which is read again at the end, and the one before

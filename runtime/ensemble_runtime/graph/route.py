@@ -18,6 +18,7 @@ from ensemble_runtime.tensors import Tensors, scalar
 class Route(NamedTuple):
     nodes: list[Node]
     readers: dict[str, list[Node]]
+    sources: dict[str, list[str]]  # by step, those that it reads and that no output comes from
     outputs: dict[str, Wire]
     ends: set[str]  # the steps that the outputs come from
     streams: set[str]  # those of them that can be sent slice by slice
@@ -51,6 +52,7 @@ def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
     return Route(
         nodes,
         readers,
+        {node.name: [step for step in node.reads if step not in {*ends, REQUEST}] for node in nodes},
         outputs,
         ends,
         {node.name for node in models if node.name in ends and node.model.signature.batched},
