@@ -61,7 +61,7 @@ class Run:
                 self._respond()
                 return
         for source in route.sources.get(name, ()):
-            if source in results and all([reader.name in results for reader in route.readers[source]]):
+            if source in results and all(reader.name in results for reader in route.readers[source]):
                 results[source] = {}  # or a long pipeline would hold every step's tensors until it ends
         for node in route.readers.get(name, ()):
             if node.name not in results and node.name not in self._running and not self.answer.done():
