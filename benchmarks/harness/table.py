@@ -81,7 +81,7 @@ ROWS = [
     _compiled("tiles", _TILES, connections=16),
 ]
 
-ROUTER_MB, ROUTER_READY_SECONDS = 80, 1
+ROUTER_MB, ROUTER_READY_SECONDS = 120, 1
 
 # The plot's lines. Where there are several settings, each point takes the faster.
 SWEEP = {

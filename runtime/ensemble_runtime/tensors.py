@@ -1,11 +1,11 @@
 """Named tensors, their protocol datatypes, and their layout as raw bytes."""
 
-import functools
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, TooLargeError, listed
@@ -15,50 +15,16 @@ from ensemble_runtime.scalars import Scalar, fits
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Tensors: TypeAlias = dict[str, Array]
 Buffer: TypeAlias = bytes | bytearray | memoryview
-K = TypeVar("K")
-V = TypeVar("V")
 
-_NATIVE: dict[str, np.dtype[Any]] = {
+DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(np.bool_),
     **{f"UINT{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     "BYTES": np.dtype(object),  # each element is a `bytes`
+    "BF16": np.dtype(ml_dtypes.bfloat16),
 }
-
-
-@functools.cache
-def _with_bfloat16() -> dict[str, np.dtype[Any]]:
-    import ml_dtypes
-
-    return _NATIVE | {"BF16": np.dtype(ml_dtypes.bfloat16)}
-
-
-class _Table(Mapping[K, V]):
-    """Of all datatypes. BF16 joins it when it is first needed, because its library takes 2.4 MB."""
-
-    def __init__(self, build: Callable[[dict[str, np.dtype[Any]]], dict[K, V]]) -> None:
-        self._known, self._build = build(_NATIVE), build
-
-    def __getitem__(self, key: K) -> V:
-        try:
-            return self._known[key]
-        except KeyError:
-            return self._whole()[key]
-
-    def __iter__(self) -> Iterator[K]:
-        return iter(self._whole())
-
-    def __len__(self) -> int:
-        return len(self._whole())
-
-    def _whole(self) -> dict[K, V]:
-        self._known = self._build(_with_bfloat16())
-        return self._known
-
-
-DTYPES = _Table(dict)
-DATATYPES = _Table(lambda dtypes: {dtype: name for name, dtype in dtypes.items()})
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
 
 _LENGTH = struct.Struct("<I")
@@ -79,7 +45,7 @@ def scalar(name: str, datatype: str, value: Scalar) -> Array:
 
 def check_header(name: str, datatype: str, shape: Sequence[int]) -> None:
     """Refuse a declared datatype or shape that no tensor can have, before anything is allocated for it."""
-    if datatype not in _NATIVE and datatype not in DTYPES:
+    if datatype not in DTYPES:
         raise InvalidError(
             f"tensor {name!r:.80}: unknown datatype {datatype!r:.80}; use one of {listed(DTYPES)}"
         )

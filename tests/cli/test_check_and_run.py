@@ -1,4 +1,3 @@
-import json
 import socket
 import subprocess
 import sys
@@ -98,22 +97,3 @@ def test_the_server_imports_no_framework():
         "import sys, ensemble_runtime.server.main; print({'torch', 'onnxruntime', 'kopf'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-@pytest.mark.parametrize("kind", ["a plain router", "a remote step", "a model"])
-def test_only_a_pod_that_may_call_out_reads_the_certificate_authorities(tmp_path, monkeypatch, kind):
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    model = python_model("a", "predict = lambda x: x")
-    step = {"remote": {"url": "https://localhost", "model": "a"}} if "remote" in kind else {"model": "a"}
-    config = {"service": "s", "name": "router", "revision": "r", "models": [model] * (kind == "a model")}
-    config["spec"] = {"models": [model], "steps": [{"name": "a", **step}]}
-    (file := tmp_path / "pod.json").write_text(json.dumps(config))
-    code = (
-        "import ssl, sys; from ensemble_runtime.server.startup import prepare; prepare(sys.argv[1]);"
-        "import aiohttp, ensemble_runtime.server.main, ensemble_runtime.server.grpc_server;"
-        "contexts = aiohttp.connector._SSL_CONTEXT_VERIFIED, ssl.create_default_context();"
-        "print(*(len(c.get_ca_certs()) for c in contexts));"
-        "assert not {'ml_dtypes', 'google.protobuf'} & set(sys.modules)"
-    )
-    of_aiohttp, usual = subprocess.check_output([sys.executable, "-c", code, file], text=True).split()
-    assert of_aiohttp == ("0" if kind == "a plain router" else usual) and usual != "0"

@@ -220,9 +220,3 @@ async def test_a_requirement_with_an_address_must_have_come_from_it_and_keeps_it
         json.dumps({"url": "https://git.invalid/forked", "vcs_info": origin})
     )
     await load(model)
-
-
-def test_a_router_does_not_import_what_only_a_warm_up_or_an_install_needs():
-    code = "import sys, ensemble_runtime.models.load; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert not loaded & {"numpy.random", "packaging"}

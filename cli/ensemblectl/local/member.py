@@ -7,16 +7,17 @@ import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 from typing import NoReturn
 
-from ensemble_runtime.server.startup import prepare
+from ensemble_runtime.server.main import leave, main
+from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.spec.placement import PodConfig
+from ensemblectl.local.banner import banner
 
 
 def _serve(file: str, line: socket.socket) -> NoReturn:
-    config = prepare(file)
-    from ensemble_runtime.server.main import leave, main
-    from ensemble_runtime.server.pod import Pod
-    from ensemblectl.local.banner import banner
+    config = PodConfig.model_validate_json(Path(file).read_bytes())
 
     def follow_supervisor() -> None:
         # An echo takes the GIL, so it also shows that no model has hung while holding it.

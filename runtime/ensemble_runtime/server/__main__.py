@@ -1,11 +1,10 @@
 """`python -m ensemble_runtime.server FILE` serves the pod that the file describes."""
 
 import sys
+from pathlib import Path
 
-from ensemble_runtime.server.startup import prepare
+from ensemble_runtime.server.main import leave, main
+from ensemble_runtime.spec.placement import PodConfig
 
 if __name__ == "__main__":
-    config = prepare(sys.argv[1])
-    from ensemble_runtime.server.main import leave, main
-
-    leave(main(config))
+    leave(main(PodConfig.model_validate_json(Path(sys.argv[1]).read_bytes())))

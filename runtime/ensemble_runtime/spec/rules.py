@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from ensemble_runtime.scalars import as_padding, fits
 from ensemble_runtime.spec.activation import activation_problem
 from ensemble_runtime.spec.labels import labels_fit
@@ -69,8 +71,6 @@ def _source(at: Location, model: Model) -> Iterator[Problem]:
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             yield Problem((*at, "code"), f"not valid Python: {error}")
     for index, requirement in enumerate(model.requirements):
-        from packaging.requirements import InvalidRequirement, Requirement  # a megabyte of every router
-
         try:
             Requirement(requirement)
         except InvalidRequirement:
