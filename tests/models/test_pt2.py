@@ -5,7 +5,6 @@ from torch.export import Dim
 
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models import runner as runner_module
-from ensemble_runtime.models.formats import pt2_graph
 from ensemble_runtime.tensors import DTYPES
 from tests.models.loading import described, floats, load, run, tensor
 from tests.models.networks import BATCH, export, mlp, module_of, plain
@@ -135,7 +134,7 @@ async def test_a_size_outside_the_exported_range_is_the_callers_error(tmp_path):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-async def test_convolutions_attention_and_constants_equal_the_module(tmp_path, decomposed):
+async def test_convolutions_attention_and_constants_equal_the_saved_program_bit_for_bit(tmp_path, decomposed):
     class Net(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -155,58 +154,8 @@ async def test_convolutions_attention_and_constants_equal_the_module(tmp_path, d
     torch.export.save(program.run_decompositions({}) if decomposed else program, tmp_path / "net.pt2")
     answer = await run(await load(tmp_path / "net.pt2"), x=x)
     np.testing.assert_allclose(answer["output"], plain(net, x), atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("batch_first", "bias", "after", "rewritten"),
-    [
-        (True, True, lambda x, y: x + y, ["_heads", "_joined"]),
-        (True, False, lambda x, y: y.transpose(0, 1).view(-1, 8).view_as(y.transpose(0, 1))[0], ["_heads"]),
-        (False, True, lambda x, y: x + y, ["_heads"]),
-    ],
-)
-def test_attention_without_its_copies_equals_the_module(batch_first, bias, after, rewritten):
-    attention = torch.nn.MultiheadAttention(8, 2, dropout=0.5, bias=bias, batch_first=batch_first)
-    net = module_of(lambda self, x: after(x, self.attention(x, x, x, need_weights=False)[0]))
-    net.attention = attention
-    free = ({0: Dim.AUTO, 1: Dim.AUTO},)
-    program = torch.export.export(net.eval(), (torch.ones(2, 3, 8),), dynamic_shapes=free)
-    pt2_graph.simplify(program.graph)
-    program.graph_module.recompile()
-    names = [getattr(node.target, "__name__", "") for node in program.graph.nodes]
-    assert [name for name in names if name in ("_heads", "_joined", "contiguous.default")] == rewritten
-    for shape in ((1, 1, 8), (1, 5, 8), (4, 4, 8), (3, 7, 8)):
-        found = plain(lambda x: program.graph_module(*net.parameters(), x)[0], floats(*shape))
-        np.testing.assert_allclose(found, plain(net, floats(*shape)), atol=1e-6)
-
-
-async def test_attention_from_an_older_torch_which_joins_heads_with_a_view_equals_the_module(tmp_path):
-    net = module_of(lambda self, x: self.attention(x, x, x, need_weights=False)[0])
-    net.attention = torch.nn.MultiheadAttention(8, 2, batch_first=True)
-    program = torch.export.export(net.eval(), (torch.ones(2, 3, 8),), dynamic_shapes=(ROWS,))
-    (join,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.reshape.default)
-    join.target = torch.ops.aten.view.default
-    torch.export.save(program, tmp_path / "model.pt2")
-    runner, x = await load(tmp_path / "model.pt2"), floats(4, 3, 8)
-    np.testing.assert_allclose((await run(runner, x=x))["output"], plain(net, x), atol=1e-6)
-
-
-async def test_an_activation_of_integers_gives_floats(tmp_path):
-    net = module_of(lambda self, x: torch.nn.functional.linear(x, self.table).sigmoid())
-    net.table, x = torch.eye(2, dtype=torch.int64), np.array([[1, -2], [0, 3]])
-    runner = await load(export(tmp_path, net, torch.tensor(x), shapes=(ROWS,)))
-    np.testing.assert_array_equal((await run(runner, x=x))["output"], plain(net, x))
-
-
-async def test_an_activation_overwrites_nothing_that_is_read_again(tmp_path):
-    def forward(self, x):
-        hidden = self.layer(x)
-        return hidden.relu() + torch.nn.functional.dropout(hidden, training=False).tanh() + x.relu() + x
-
-    net = module_of(forward)
-    net.layer = torch.nn.Linear(4, 4)
-    runner = await load(export(tmp_path, net, torch.ones(2, 4), shapes=(ROWS,)))
-    np.testing.assert_array_equal((await run(runner, x=X))["output"], plain(net, X))
+    with (tmp_path / "net.pt2").open("rb") as file:
+        np.testing.assert_array_equal(answer["output"], plain(torch.export.load(file).module(), x))
 
 
 async def test_bf16_tensors_pass_through(tmp_path):

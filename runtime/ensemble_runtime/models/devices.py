@@ -58,7 +58,7 @@ def _explicit_threads() -> int:
 
 
 class Cores:
-    """A pod's cores. Between its layers, a model may borrow those of its idle neighbours."""
+    """A pod's cores. For one call, a model may borrow the share of those that are idle."""
 
     def __init__(self, config: PodConfig) -> None:
         self._count = 0 if _explicit_threads() else config.cpus or cpu_limit()

@@ -52,8 +52,6 @@ def load(setup: Setup) -> Loaded:
     _retype(program, widened={dtype for dtype in saved if becomes_fp32(dtype, setup)})
     program = _placed(program, setup)
     guard = pt2_graph.guard_of(program, _arranger(program))
-    if setup.device == "cpu":
-        pt2_graph.simplify(program.graph)
     loaded = hosted(
         _function(program, signature),
         setup,

@@ -13,7 +13,7 @@ from sentence_transformers.base.modules import Router, Transformer
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.models.formats.huggingface import images, text
 from ensemble_runtime.models.formats.huggingface.decoding import decoded
-from ensemble_runtime.models.formats.huggingface.hosting import host_for
+from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for
 from ensemble_runtime.models.formats.huggingface.repository import Repository
 from ensemble_runtime.models.torch_host import Host
 from ensemble_runtime.tensors import Array
@@ -67,7 +67,7 @@ class Encoder:
         for pipeline, prompt in {pipeline: prompt for prompt, pipeline in self._pipelines.items()}.items():
             if pipeline:
                 tokens = [self._tokens(batch, prompt, pipeline.limit) for batch in batches]
-                pipeline.host.prepare(list(map(pipeline.grouper.dense, tokens)))
+                pipeline.grouper.prepare(tokens, pipeline.host)
 
     def stop_padding(self) -> None:
         for grouper in self._groupers.values():
@@ -75,6 +75,7 @@ class Encoder:
 
     def _whole(self, inputs: list[Any], prompt: Prompt) -> Array:
         """The library's own batching, for a model that has no padded tokens for us to group."""
+        borrow_threads(self._repository.setup)
         call = self._model.predict if isinstance(self._model, CrossEncoder) else self._model.encode
         answer = call(inputs, prompt=prompt.text, show_progress_bar=False, **_routed(prompt))
         return np.asarray(answer, np.float32).reshape(len(inputs), -1)

@@ -10,11 +10,11 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.formats.huggingface import images, text
-from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for, tolerance_for
+from ensemble_runtime.models.formats.huggingface.hosting import host_for, tolerance_for
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.torch_host import Host
 from ensemble_runtime.signature import BATCH, Holds, Signature, TensorType
-from ensemble_runtime.tensors import Array, Tensors, strings
+from ensemble_runtime.tensors import Array, strings
 
 
 def load(pretrained: Pretrained) -> Loaded:
@@ -32,7 +32,6 @@ def load(pretrained: Pretrained) -> Loaded:
     found = Signature((TensorType(pretrained.kind, "BYTES", (BATCH,)),), (output,))
     signature = signature_of(setup.model, found)
     takes, gives = signature.inputs[0].name, signature.outputs[0].name
-    borrow_threads(pretrained.model, setup)
     return Loaded(
         signature,
         lambda inputs: {gives: reader.run(list(inputs[takes]), host)},
@@ -42,7 +41,7 @@ def load(pretrained: Pretrained) -> Loaded:
         # Texts are padded, which the warm-up checks.
         independent=pretrained.kind == "image" and not pretrained.repository.trusted,
         example=lambda rows: {takes: strings(reader.examples(rows), [rows])},
-        prepare=lambda batches: host.prepare([reader.dense(list(batch[takes])) for batch in batches]),
+        prepare=lambda batches: reader.prepare([list(batch[takes]) for batch in batches], host),
         on_unbatched=reader.grouper.stop_padding if isinstance(reader, _Texts) else None,
     )
 
@@ -91,8 +90,8 @@ class _Texts:
     def run(self, texts: list[bytes], host: Host) -> Array:
         return self.grouper.run(self._tokens(texts), host)
 
-    def dense(self, texts: list[bytes]) -> Tensors:
-        return self.grouper.dense(self._tokens(texts))
+    def prepare(self, batches: list[list[bytes]], host: Host) -> None:
+        self.grouper.prepare(list(map(self._tokens, batches)), host)
 
     def _tokens(self, texts: list[bytes]) -> text.Tokens:
         tokens: text.Tokens = self._tokenizer(

@@ -1,35 +1,43 @@
-"""Puts a model on its device's host, where on a CPU it may borrow the threads of idle neighbours."""
-
-import itertools
+"""Puts a model on its device's host, where on a CPU it may borrow the threads of idle models."""
 
 import torch
 
 from ensemble_runtime.models.format import Setup
 from ensemble_runtime.models.torch_host import Function, Host, host_of, tolerance_of
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
+from ensemble_runtime.tensors import Tensors
+
+
+class _BorrowingHost(Host):
+    def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
+        super().__init__(function, setup, signature)
+        self._setup = setup
+        self.threads = _free_threads(setup)  # onnxruntime cannot borrow later, so it starts with all
+
+    def uncompiled(self, inputs: Tensors) -> Tensors:
+        borrow_threads(self._setup)
+        return super().uncompiled(inputs)
 
 
 def host_for(function: Function, setup: Setup, inputs: tuple[TensorType, ...]) -> Host:
     """For a function that gives one float32 matrix, with a row for each of its inputs' rows."""
-    host = host_of(function, setup, Signature(inputs, (TensorType("result", "FP32", (BATCH, ANY)),)))
-    if setup.cores and setup.device == "cpu":  # onnxruntime cannot borrow later, so it starts with all
-        host.threads = setup.cores.threads(setup.threads)
-    return host
+    signature = Signature(inputs, (TensorType("result", "FP32", (BATCH, ANY)),))
+    if setup.device == "cpu":
+        return _BorrowingHost(function, setup, signature)
+    return host_of(function, setup, signature)
 
 
-def borrow_threads(model: torch.nn.Module, setup: Setup) -> None:
-    """Before each layer, take as many threads as are free."""
-    cores = setup.cores
-    if not cores or setup.device != "cpu":
-        return
+def borrow_threads(setup: Setup) -> None:
+    """Before a call of the model, take as many threads as are free."""
+    threads = _free_threads(setup)
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
 
-    def borrow(*_: object) -> None:
-        if (threads := cores.threads(setup.threads)) != torch.get_num_threads():
-            torch.set_num_threads(threads)
 
-    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-    for layer in {model, *itertools.chain(*lists)} - {None}:
-        layer.register_forward_pre_hook(borrow)
+def _free_threads(setup: Setup) -> int:
+    if setup.cores and setup.device == "cpu":
+        return setup.cores.threads(setup.threads)
+    return setup.threads
 
 
 def tolerance_for(model: torch.nn.Module, setup: Setup) -> float:

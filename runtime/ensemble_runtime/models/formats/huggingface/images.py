@@ -58,6 +58,9 @@ class Images:
                 answers.update(zip(some, answer, strict=True))
         return np.stack([answers[row] for row in range(len(files))])
 
+    def prepare(self, batches: list[list[bytes]], host: Host) -> None:
+        host.prepare(list(map(self.dense, batches)))
+
     def dense(self, files: list[bytes]) -> Tensors:
         return {"pixel_values": np.stack(self._pixels(files[:1]) * min(len(files), self._most))}
 

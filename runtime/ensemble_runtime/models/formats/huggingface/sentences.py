@@ -17,7 +17,7 @@ from ensemble_runtime.errors import InvalidError, LoadError, listed
 from ensemble_runtime.models.declared import signature_of
 from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.formats.huggingface.encoding import Encoder, Prompt
-from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, tolerance_for
+from ensemble_runtime.models.formats.huggingface.hosting import tolerance_for
 from ensemble_runtime.models.formats.huggingface.repository import NEEDS_TRUST, Repository, refuse_unset
 from ensemble_runtime.models.formats.huggingface.text import refuse_empty_tokenizer
 from ensemble_runtime.models.torch_host import device_of, weights_of, widen
@@ -59,7 +59,6 @@ def load(repository: Repository) -> Loaded:
         made = zip(takes, encoder.examples(rows, len(takes)), strict=True)
         return defaults | {name: strings(values, [rows]) for name, values in made}
 
-    borrow_threads(model, setup)
     return Loaded(
         signature,
         forward,

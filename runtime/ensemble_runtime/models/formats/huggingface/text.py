@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models.format import Setup, bucket
-from ensemble_runtime.models.formats.huggingface.padding import is_worth_skipping, skipper_of
+from ensemble_runtime.models.formats.huggingface.padding import skipper_of
 from ensemble_runtime.models.torch_host import Host
 from ensemble_runtime.signature import BATCH, TensorType
 from ensemble_runtime.tensors import Array, Tensors
@@ -122,9 +122,8 @@ class Grouper:
         # Such a classifier could not tell padding from text.
         self._alone = unpadded and type(model).__name__.endswith("ForSequenceClassification")
         self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
-        self._skipper = skipper_of(model)
-        way = "cuda graph" if self._buckets else "cpu, skipping" if self._skipper else setup.device
-        self._call_tokens = _CALL_TOKENS[way]
+        self._skipper = skipper_of(model, setup)
+        self._way = "cuda graph" if self._buckets else setup.device
         # Padding on the left would move each token to another place in a table of positions.
         absolute = any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules())
         self._left = tokenizer.padding_side == "left" and not absolute
@@ -135,19 +134,21 @@ class Grouper:
 
     def run(self, tokens: Tokens, host: Host) -> Array:
         lengths = list(map(len, tokens["input_ids"]))
-        calls = [[row] for row in range(len(lengths))] if self._alone else groups(lengths, self._call_tokens)
+        skips = self._skipper and self._skipper.is_on(host)
+        call_tokens = _CALL_TOKENS["cpu, skipping" if skips else self._way]
+        calls = [[row] for row in range(len(lengths))] if self._alone else groups(lengths, call_tokens)
         answers = np.concatenate([self._call(self._padded(tokens, rows), host) for rows in calls])
         return answers[np.argsort(list(itertools.chain(*calls)))]
 
-    def dense(self, tokens: Tokens) -> Tensors:
-        return self._padded(tokens, range(1 if self._alone else len(tokens["input_ids"])))
+    def prepare(self, batches: list[Tokens], host: Host) -> None:
+        padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
+        host.prepare(padded)
+        if self._skipper:
+            self._skipper.check(padded, host)
 
     def _call(self, tensors: Tensors, host: Host) -> Array:
-        if self._skipper and is_worth_skipping(mask := tensors["attention_mask"]):
-            with self._skipper.skipping(mask):
-                (answer,) = host.uncompiled(tensors).values()
-        else:
-            (answer,) = host(tensors).values()
+        outputs = self._skipper.run(tensors, host) if self._skipper else host(tensors)
+        (answer,) = outputs.values()
         return answer
 
     def _padded(self, tokens: Tokens, rows: Sequence[int]) -> Tensors:
