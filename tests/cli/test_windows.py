@@ -23,7 +23,7 @@ LIKE_WINDOWS = """
 import os, signal, socket, sys
 import asyncio  # first, because it picks its own Unix parts by the platform's name
 
-for name in "fcntl grp pwd resource termios uvloop grpc httptools".split():
+for name in "fcntl grp pwd resource termios uvloop grpc grpc_health grpc_reflection httptools".split():
     sys.modules[name] = None
 for module, names in {
     os: "fork killpg sched_getaffinity",

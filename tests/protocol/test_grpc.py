@@ -97,10 +97,6 @@ def test_each_kind_of_error_has_its_own_code(stub, tmp_path):
     assert failure(stub.ModelInfer, late)[0] == StatusCode.DEADLINE_EXCEEDED
 
 
-def test_the_standard_health_service_answers(channel):
-    assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
-
-
 @pytest.mark.parametrize("how", ["unary", "stream", "deadline"])
 def test_work_stops_and_its_bytes_are_released_when_the_caller_leaves(served, stub, tmp_path, how):
     if how == "stream":

@@ -2,7 +2,7 @@
 
 Generated code would register `inference.*` in the global pool, where tritonclient's and KServe's already
 clash with each other, and would tie us to one version of protobuf. The reader knows only what those files
-use: top-level messages and enums, `repeated`, `map` and `oneof`.
+use: top-level services, messages and enums, `repeated`, `map` and `oneof`.
 """
 
 import functools
@@ -11,12 +11,13 @@ from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pool
-from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto, ServiceDescriptorProto
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 
-_BLOCK = re.compile(r"(message|enum) (\w+) \{((?:[^{}]|\{[^{}]*\})*)\}")
+_BLOCK = re.compile(r"(message|enum|service) (\w+) \{((?:[^{}]|\{[^{}]*\})*)\}")
 _ONEOF = re.compile(r"oneof (\w+) \{([^}]*)\}")
 _FIELD = re.compile(r"(repeated )?(?:map<(\w+), )?(\w+)>? (\w+) = (\d+);")
+_METHOD = re.compile(r"rpc (\w+)\((stream )?(\w+)\) returns \((stream )?(\w+)\);")
 
 
 @functools.cache
@@ -32,6 +33,9 @@ def _read(name: str) -> FileDescriptorProto:
     imports = re.findall(r'import "(.*)";', text)
     file = FileDescriptorProto(name=name, package="inference", syntax="proto3", dependency=imports)
     for kind, title, body in _BLOCK.findall(text):
+        if kind == "service":
+            _add_methods(file.service.add(name=title), body)
+            continue
         if kind == "enum":
             values = file.enum_type.add(name=title).value
             for value, number in re.findall(r"(\w+) = (\d+);", body):
@@ -43,6 +47,17 @@ def _read(name: str) -> FileDescriptorProto:
             described.oneof_decl.add(name=choice)
             _add_fields(described, members, index)
     return file
+
+
+def _add_methods(service: ServiceDescriptorProto, text: str) -> None:
+    for name, client_stream, request, server_stream, response in _METHOD.findall(text):
+        service.method.add(
+            name=name,
+            input_type=request,
+            output_type=response,
+            client_streaming=bool(client_stream),
+            server_streaming=bool(server_stream),
+        )
 
 
 def _add_fields(described: DescriptorProto, text: str, oneof: int | None) -> None:

@@ -1,4 +1,4 @@
-"""The protocol's message classes. Protobuf takes 3 MB, so a router loads it at its first gRPC call."""
+"""The protocol's message classes. Protobuf is imported only where it is used, which a model pod does not."""
 
 import functools
 from typing import Any

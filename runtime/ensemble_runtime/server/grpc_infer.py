@@ -12,6 +12,7 @@ from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
     ServingError,
+    UnauthorizedError,
     UnavailableError,
     as_serving_error,
 )
@@ -74,6 +75,7 @@ class Inference:
         async def accept() -> None:
             earlier = None
             while await room.acquire() and isinstance(data := await context.read(), bytes):
+                self._pod.keys.check(headers.get("authorization"))  # it may have been removed by now
                 tasks.add(earlier := asyncio.create_task(self._answer(context, headers, data, earlier)))
                 earlier.add_done_callback(ended)
                 del data
@@ -88,6 +90,8 @@ class Inference:
                 raise UnavailableError(
                     "this replica is stopping; open a new stream for what it has not answered"
                 )
+            if isinstance(refusal := reader.exception(), UnauthorizedError):
+                raise refusal
         finally:
             self._readers.discard(reader)
             for task in (reader, *tasks):

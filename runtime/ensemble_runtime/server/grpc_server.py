@@ -4,22 +4,27 @@ Every method is registered as taking a stream of bytes, which on the wire is the
 key is checked before anything is read, and a message is charged before it is parsed.
 """
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
 from ensemble_runtime import limits, tracing
 from ensemble_runtime.errors import LoadError, UnavailableError, as_serving_error
 from ensemble_runtime.link.upgrade import address
+from ensemble_runtime.protocol.descriptors import pool
 from ensemble_runtime.protocol.schema import from_json, message, parse
-from ensemble_runtime.server import describe
+from ensemble_runtime.server import describe, grpc_health, grpc_reflection
 from ensemble_runtime.server.grpc_infer import Context, Headers, Inference, read, text_of
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.server.statistics import statistics
 
+Method: TypeAlias = Callable[[Context, Headers], Awaitable[Any]]
+
+_SERVICE = pool().FindServiceByName("inference.GRPCInferenceService")
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -48,55 +53,65 @@ async def listening(pod: Pod) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Gives a function that closes the port and lets the calls in flight finish. Leaving cuts them off."""
     config, inference = pod.config, Inference(pod)
     options = [*_OPTIONS.items(), ("grpc.so_reuseport", int(config.local))]
-    server = grpc.aio.server(handlers=_services(pod, inference), options=options)
+    health = grpc_health.Health(pod, [_SERVICE.full_name])
+    await health.update()
+    closing = asyncio.get_running_loop().create_future()
+    handlers = [_inference_service(pod, inference), *_standard_services(pod, health, closing)]
+    server = grpc.aio.server(handlers=handlers, options=options)
     assert config.grpc_port is not None
     try:
         server.add_insecure_port(address(config.host or "::", config.grpc_port))
     except RuntimeError:
         raise LoadError(f"cannot listen on port {config.grpc_port} for gRPC; is it in use?") from None
     await server.start()
+    following = asyncio.create_task(health.follow_readiness())
 
     async def finish() -> None:
+        closing.set_result(None)
         inference.end_streams()
         await server.stop(pod.timeout + 1)
 
     try:
         yield finish
     finally:
+        following.cancel()
         await server.stop(None)
 
 
-def _services(pod: Pod, inference: Inference) -> list[grpc.GenericRpcHandler]:
-    def told(method: Callable[[Context, Headers], Awaitable[Any]], keyed: bool = True) -> Any:
-        async def handle(_: object, context: Context) -> Any:
-            wanted = pod.keys.required or tracing.is_on()
-            headers: Headers = dict(context.invocation_metadata() or ()) if wanted else {}
-            try:
-                if keyed:
-                    pod.keys.check(headers.get("authorization"))
-                return await method(context, headers)
-            except Exception as error:
-                failure = as_serving_error(error)
-                code, text = _CODES.get(failure.status, grpc.StatusCode.INTERNAL), text_of(failure)
-                del failure  # or its traceback would keep the request alive until the next collection
-            return await context.abort(code, text)
+def _handler(pod: Pod, method: Method, keyed: bool = True) -> Any:
+    """Check the key, run the method, and turn an error into a status."""
 
-        return handle
+    async def handle(_: object, context: Context) -> Any:
+        wanted = pod.keys.required or tracing.is_on()
+        headers: Headers = dict(context.invocation_metadata() or ()) if wanted else {}
+        try:
+            if keyed:
+                pod.keys.check(headers.get("authorization"))
+            return await method(context, headers)
+        except Exception as error:
+            failure = as_serving_error(error)
+            code, text = _CODES.get(failure.status, grpc.StatusCode.INTERNAL), text_of(failure)
+            del failure  # or its traceback would keep the request alive until the next collection
+        return await context.abort(code, text)
 
-    def described(reply: str, answer: Callable[[Any], Any]) -> Any:
+    return handle
+
+
+def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler:
+    def described(name: str, answer: Callable[[Any], Any]) -> Any:
         async def method(context: Context, _: Headers) -> Any:
-            asked = parse("ModelName", await read(context, limits.BODY_STALL_SECONDS))
+            asked = parse(f"{name}Request", await read(context, limits.BODY_STALL_SECONDS))
             found = answer(asked)
             found = await found if inspect.isawaitable(found) else found
-            return from_json(reply, found)
+            return from_json(f"{name}Response", found)
 
-        return grpc.stream_unary_rpc_method_handler(told(method))
+        return grpc.stream_unary_rpc_method_handler(_handler(pod, method))
 
-    def probe(reply: str, answer: Callable[[], dict[str, Any]]) -> Any:
+    def probe(name: str, answer: Callable[[], dict[str, Any]]) -> Any:
         async def method(context: Context, _: Headers) -> Any:  # it needs no key, so it reads nothing
-            return message(reply)(**answer()).SerializeToString()
+            return message(f"{name}Response")(**answer()).SerializeToString()
 
-        return grpc.stream_unary_rpc_method_handler(told(method, keyed=False))
+        return grpc.stream_unary_rpc_method_handler(_handler(pod, method, keyed=False))
 
     def model_ready(asked: Any) -> dict[str, bool]:
         with contextlib.suppress(UnavailableError):
@@ -104,24 +119,66 @@ def _services(pod: Pod, inference: Inference) -> list[grpc.GenericRpcHandler]:
         return {"ready": False}
 
     methods = {
-        "ModelInfer": grpc.stream_unary_rpc_method_handler(told(inference.unary)),
-        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(told(inference.stream)),
-        "ServerLive": probe("ServerLiveResponse", lambda: {"live": True}),
-        "ServerReady": probe("ServerReadyResponse", lambda: {"ready": pod.ready}),
-        "ServerMetadata": described("ServerMetadataResponse", lambda _: describe.server_metadata()),
-        "RepositoryIndex": described("RepositoryIndexResponse", lambda _: {"models": describe.index(pod)}),
-        "ModelReady": described("ModelReadyResponse", model_ready),
+        "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, inference.unary)),
+        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(_handler(pod, inference.stream)),
+        "ServerLive": probe("ServerLive", lambda: {"live": True}),
+        "ServerReady": probe("ServerReady", lambda: {"ready": pod.ready}),
+        "ServerMetadata": described("ServerMetadata", lambda _: describe.server_metadata()),
+        "RepositoryIndex": described("RepositoryIndex", lambda _: {"models": describe.index(pod)}),
+        "ModelReady": described("ModelReady", model_ready),
         "ModelMetadata": described(
-            "ModelMetadataResponse", lambda m: describe.model_metadata(pod.endpoint(m.name, m.version))
+            "ModelMetadata", lambda m: describe.model_metadata(pod.endpoint(m.name, m.version))
         ),
         "ModelConfig": described(
-            "ModelConfigResponse",
-            lambda m: {"config": describe.model_config(pod.endpoint(m.name, m.version))},
+            "ModelConfig", lambda m: {"config": describe.model_config(pod.endpoint(m.name, m.version))}
         ),
-        "ModelStatistics": described("ModelStatisticsResponse", lambda m: statistics(pod, m.name, m.version)),
+        "ModelStatistics": described("ModelStatistics", lambda m: statistics(pod, m.name, m.version)),
     }
-    health = {"Check": probe("HealthCheckResponse", lambda: {"status": 1 if pod.ready else 2})}
+    return grpc.method_handlers_generic_handler(_SERVICE.full_name, methods)
+
+
+def _standard_services(
+    pod: Pod, health: grpc_health.Health, closing: asyncio.Future[None]
+) -> list[grpc.GenericRpcHandler]:
+    """Health, which needs no key, and reflection, which does."""
+    reflection = grpc_reflection.Reflection(
+        pod.keys, [_SERVICE, grpc_health.SERVICE, grpc_reflection.SERVICE]
+    )
+    health_methods: dict[str, Any] = {
+        "Check": grpc.stream_unary_rpc_method_handler(
+            _handler(pod, health.check, keyed=False), response_serializer=_serialize
+        ),
+        "Watch": grpc.stream_stream_rpc_method_handler(
+            _handler(pod, _until(closing, health.watch), keyed=False), response_serializer=_serialize
+        ),
+    }
+    reflection_methods: dict[str, Any] = {
+        "ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(
+            _handler(pod, _until(closing, reflection.describe))
+        )
+    }
     return [
-        grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods),
-        grpc.method_handlers_generic_handler("grpc.health.v1.Health", health),
+        grpc.method_handlers_generic_handler(grpc_health.SERVICE.full_name, health_methods),
+        *(grpc.method_handlers_generic_handler(name, reflection_methods) for name in grpc_reflection.NAMES),
     ]
+
+
+def _until(closing: asyncio.Future[None], method: Method) -> Method:
+    """End a stream when the port closes. Its caller might never end it, and the server would wait."""
+
+    async def stream(context: Context, headers: Headers) -> None:
+        running = asyncio.ensure_future(method(context, headers))
+        try:
+            await asyncio.wait([running, closing], return_when=asyncio.FIRST_COMPLETED)
+            if not running.done():
+                raise UnavailableError("this replica is stopping")
+            with contextlib.suppress(grpc.aio.BaseError):  # the caller left during a write
+                running.result()
+        finally:
+            running.cancel()
+
+    return stream
+
+
+def _serialize(response: Any) -> bytes:
+    return bytes(response.SerializeToString())

@@ -107,6 +107,7 @@ async def _drain(
     pod: Pod, ports: contextlib.AsyncExitStack, finishers: list[Callable[[], Awaitable[None]]], linger: bool
 ) -> None:
     pod.activity.draining = True
+    pod.stopping.set()
     if not pod.started.is_set():
         return
     log.info("draining")

@@ -44,6 +44,7 @@ class Pod:
         self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
         self.started = asyncio.Event()  # it can answer, and counts as able to from then on
+        self.stopping = asyncio.Event()  # set when it begins to drain
         self._models: dict[str, Servable] = {}
         self._remotes: dict[str, Servable] = {}  # by step
         self._changed = asyncio.Event()

@@ -1,0 +1,47 @@
+"""gRPC server reflection, so that tools such as grpcurl need no .proto files. grpcio's servicer answers."""
+
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.keys import Keys
+from ensemble_runtime.server.grpc_infer import Context, Headers
+
+SERVICE = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+# grpcio's package has only v1alpha. The messages of v1 are the same on the wire, so one servicer serves both.
+NAMES = (SERVICE.full_name, "grpc.reflection.v1.ServerReflection")
+
+
+class Reflection:
+    def __init__(self, keys: Keys, services: Iterable[ServiceDescriptor]) -> None:
+        self._keys = keys
+        # Not the global pool: a model may have put tritonclient's `inference.*` there, or its own messages.
+        pool = DescriptorPool()
+        names = []
+        for service in services:
+            _add_with_imports(pool, service.file)
+            names.append(service.full_name)
+        self._servicer = reflection.aio.ReflectionServicer(names, pool=pool)
+
+    async def describe(self, context: Context, headers: Headers) -> None:
+        async for response in self._servicer.ServerReflectionInfo(self._requests(context, headers), context):
+            await context.write(response.SerializeToString())
+
+    async def _requests(self, context: Context, headers: Headers) -> AsyncIterator[Any]:
+        while isinstance(data := await context.read(), bytes):
+            self._keys.check(headers.get("authorization"))  # it may have been removed since the stream began
+            try:
+                yield reflection_pb2.ServerReflectionRequest.FromString(data)
+            except DecodeError:
+                raise InvalidError("the message is not a valid ServerReflectionRequest") from None
+
+
+def _add_with_imports(pool: DescriptorPool, file: FileDescriptor) -> None:
+    for imported in file.dependencies:
+        _add_with_imports(pool, imported)
+    pool.AddSerializedFile(file.serialized_pb)
