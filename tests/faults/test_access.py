@@ -125,6 +125,34 @@ def test_every_port_is_on_loopback_and_no_web_page_may_call(served):
     assert infer(served, bearer(KEY) | {"Origin": served.url}).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Ensemble-Page-Origin": "http://proxy.test:8080"}, 200),
+        ({}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Ensemble-Page-Origin": "http://other.test"}, 403),
+        ({"Host": "proxy.test:8080", "Sec-Fetch-Site": "same-origin"}, 403),
+        ({"Host": "proxy.test:8080", "Ensemble-Page-Origin": "http://proxy.test:8080"}, 403),
+    ],
+)
+def test_behind_a_proxy_that_rewrites_host_only_a_page_of_the_same_origin_may_call(served, headers, status):
+    assert infer(served, bearer(KEY) | {"Origin": "http://proxy.test:8080"} | headers).status_code == status
+
+
+def test_another_origin_is_not_allowed_to_send_the_pages_header(served):
+    preflight = {
+        "Origin": "https://example.org",
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "ensemble-page-origin",
+    }
+    reply = served.http.options(f"{served.model_url}/infer", headers=preflight)
+    assert reply.status_code == 403
+    assert "Access-Control-Allow-Origin" not in reply.headers
+
+
 def test_responses_hold_no_traceback_and_logs_no_key_or_data(served):
     failed = infer(served, bearer(KEY), 424242424242, Order.RAISE)
     assert failed.json()["error"].endswith("ValueError: refused <424242424242>")

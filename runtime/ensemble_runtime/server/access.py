@@ -33,12 +33,23 @@ class Access:
                 raise ForbiddenError("this server answers to localhost only; see `ensemblectl run --host`")
             self._known_host = host
         origin = headers.get("origin")
-        if origin is not None and origin.partition("://")[2] not in (host, headers.get("x-forwarded-host")):
+        if origin is not None and not _is_same_origin(origin, headers):
             raise ForbiddenError("a web page of another origin may not call this server")
 
     def check_key(self, headers: Mapping[str, str]) -> None:
         if self._keys.required:
             self._keys.check(headers.get("authorization"))
+
+
+def _is_same_origin(origin: str, headers: Mapping[str, str]) -> bool:
+    """A proxy may have rewritten `Host`, as nginx does by default, so the browser's own word counts too."""
+    return (
+        origin.partition("://")[2] in (headers.get("host"), headers.get("x-forwarded-host"))
+        # No script can set this. Browsers send it only to HTTPS and loopback addresses.
+        or headers.get("sec-fetch-site") == "same-origin"
+        # Our page sets this. Another origin's page would need a CORS preflight to, and that is refused.
+        or headers.get("ensemble-page-origin") == origin
+    )
 
 
 def _hostname(host: str) -> str | None:

@@ -7,6 +7,8 @@ let service = null;
 
 async function call(path, request = {}) {
   const headers = { ...request.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  // Behind a proxy that rewrites Host, the server could not otherwise tell that this page is its own.
+  headers["Ensemble-Page-Origin"] = location.origin;
   const reply = await fetch(path, { ...request, headers });
   // A 64-bit integer is kept as its digits.
   const exact = (_, value, context) =>
