@@ -74,6 +74,72 @@ def test_plain_requests_return_to_the_lane_after_another_kind(served):
     assert through_aiohttp == [False, True, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("kinds", "cut"),
+    [(["large"], 0), (["chunked"], 0), (["chunked"], -3), (["plain"], 20), (["plain", "large", "plain"], 0)],
+)
+def test_a_connection_returns_to_the_lane_however_its_last_requests_came(served, kinds, cut):
+    data = b"".join(request(kind, 1) for kind in kinds)
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        for piece in (data[:cut], data[cut:]):
+            connection.sendall(piece)
+            served.http.get(f"{served.url}/v2/health/live")  # so the server has read that packet
+        assert ["Server" in reply_in(stream)[1] for _ in kinds] == [True] * len(kinds)
+        connection.sendall(request("plain", 1))
+        status, headers, _ = reply_in(stream)
+    assert (status, "Server" in headers) == (200, False)
+
+
+def test_the_rest_of_a_refused_body_is_not_taken_for_a_request(served):
+    inner = request("plain", 7)
+    head = f"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nContent-Length: {20_000 + len(inner)}\r\n\r\n"
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        connection.sendall(head.encode() + bytes(20_000))
+        assert reply_in(stream)[0] == 404
+        connection.sendall(inner)
+        served.http.get(f"{served.url}/v2/health/live")
+        connection.sendall(request("plain", 1))
+        assert reply_in(stream)[2]["outputs"][0]["data"] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        "",
+        "Host:\r\n",
+        "Host: localhost\r\nHost: localhost\r\n",
+        "Host: elsewhere.test\r\nhost: localhost\r\n",
+        "Host: localhost\r\nContent-Type: a/b\r\nContent-Type: a/b\r\n",
+        "Host: localhost\r\nOrigin: http://elsewhere.test\r\nOrigin: http://localhost\r\n",
+        "Host: localhost\r\nContent-Encoding: br\r\ncontent-encoding: identity\r\n",
+        "Host: localhost\r\nFolded: a\r\n b\r\n",
+        "Host: localhost\r\nSpace : a\r\n",
+        "Host: localhost\r\nControl: a\x01\r\n",
+        "Host: localhost\r\nSec-WebSocket-Key1: a\r\n",
+        "Host: localhost \t\r\nEmpty:\r\nAccent: é\r\n",
+        "Host: localhost\r\n" + "Again: a\r\n" * 200,
+    ],
+    ids=lambda headers: repr(headers[:50]),
+)
+def test_the_lane_and_aiohttp_give_a_head_the_same_status(served, headers):
+    def status(kind):
+        with connect(served) as connection, connection.makefile("rb") as stream:
+            connection.sendall(request(kind, 1).replace(b"Host: localhost\r\n", headers.encode()))
+            return stream.readline().split()[1]
+
+    assert status("plain") == status("chunked")
+
+
+@pytest.mark.parametrize("unfinished", [0, 20, -5], ids=["nothing", "half a head", "half a body"])
+@pytest.mark.parametrize("kinds", [[kind] for kind in KINDS[3:]] + [["plain"], KINDS])
+def test_a_caller_that_has_finished_sending_gets_every_answer_and_then_the_end(served, kinds, unfinished):
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        connection.sendall(b"".join(request(kind, 1) for kind in kinds) + request("plain", 1)[:unfinished])
+        connection.shutdown(socket.SHUT_WR)
+        assert [reply_in(stream)[0] for _ in kinds] == [400 if kind == "wrong" else 200 for kind in kinds]
+        assert stream.read() == b""
+
+
 def test_each_request_is_judged_by_its_own_headers(served):
     with connect(served) as connection, connection.makefile("rb") as stream:
         for headers, status in (("", 200), ("Origin: http://elsewhere.test\r\n", 403), ("", 200)):

@@ -1,4 +1,6 @@
-"""Keeps slow and idle HTTP connections from holding what other callers need.
+"""An HTTP connection: whether the fast lane or aiohttp reads it, and when it ends.
+
+All use of aiohttp's undocumented parts is in this file.
 
 aiohttp bounds neither the time that a request takes to arrive, nor the time that a response waits to be
 read, nor the number of connections. A timer for each request would show in the throughput, so one sweep
@@ -11,14 +13,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
+from aiohttp.helpers import rfc822_formatted_time
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from ensemble_runtime import limits
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.server.framing import RequestCounter
+from ensemble_runtime.server.half_close import HalfClosedTransport
 from ensemble_runtime.server.lane import Connection, Lane
 
 _JOINED_BYTES = 2**16
+_HALF_CLOSED_POLL_SECONDS = 0.05
 
 
 class _Connection(web.RequestHandler):
@@ -31,8 +37,10 @@ class _Connection(web.RequestHandler):
             auto_decompress=False,  # it would inflate even a body that has been refused, and never yield
         )
         self._server, self._activity = server, activity
-        self._lane: Lane | None = server.lane(self)  # None once the connection is aiohttp's for good
-        self._lent = False  # to aiohttp, for one whole request
+        self._lane: Lane | None = server.lane(self)  # None once the connection is lost
+        self._handed_over: RequestCounter | None = None  # while aiohttp has the connection
+        self._half_closed: HalfClosedTransport | None = None
+        self._writer: Any = None  # of aiohttp's latest response
         self._queued = b""  # came while the lane was answering
         self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
         self.handling = self._in_head = False
@@ -52,48 +60,104 @@ class _Connection(web.RequestHandler):
         if self._lane:
             self._lane.abandon()
         self._lane = None
+        self._writer = None
+        self._hand_back()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         lane = self._lane
-        if lane is None or self._lent:
-            self._moved += len(data)
-            self.hand_over(data, whole=not data and self._lent)  # aiohttp itself calls this with no data
-        elif lane.pending:  # pipelined, so it must wait its turn
+        if lane is None or not data:  # aiohttp calls this with no data, to go on with what it has buffered
+            super().data_received(data)
+            return
+        if self._handed_over:
+            if not (self._handed_over.is_idle and self.body.is_eof()):
+                self._moved += len(data)
+                self.hand_over(data)
+                return
+            self._hand_back()
+        if lane.pending:  # pipelined, so it must wait its turn
             self._queued += data
             self._wire.pause_reading()
         elif self._held:  # aiohttp knows how to wait for a caller who does not read
             lane.raw += data
             lane.leave()
-        elif data:
+        else:
             self.waited = self.waited if lane.raw else 0
             lane.feed(data)
 
-    def hand_over(self, data: bytes, whole: bool) -> None:
-        self._lent = whole
-        if not whole:
-            self._lane = None
-        if not self.handling and data and self.body.is_eof():
+    def hand_over(self, data: bytes) -> None:
+        if self._handed_over is None:
+            self._handed_over = RequestCounter()
+        self._handed_over.feed(data)
+        if not self.handling and self.body.is_eof():
             self._in_head = True
         super().data_received(data)
 
-    def answered(self, head: bytes, body: bytes) -> None:
+    def _hand_back(self) -> None:
+        if self._handed_over:
+            self._handed_over.stop()  # it and its parser refer to each other
+        self._handed_over = None
+        self._in_head = False
+
+    def answered(self, head: str, body: bytes) -> None:
         self.waited = 0
         if not self._wire.is_closing():
+            start = f"{head}Date: {rfc822_formatted_time()}\r\n\r\n".encode()
             # One piece is quicker to send, but a small request may have an answer too long to copy.
-            self._wire.writelines((head + body,) if len(body) < _JOINED_BYTES else (head, body))
+            self._wire.writelines((start + body,) if len(body) < _JOINED_BYTES else (start, body))
             if self._queued:
                 data, self._queued = self._queued, b""
                 self._wire.resume_reading()
-                self.hand_over(data, whole=False)
+                self.hand_over(data)
+            elif self._half_closed:
+                self._wire.close()
 
-    def begin(self, body: StreamReader) -> None:
+    def begin(self, body: StreamReader, writer: Any) -> None:
         self.body, self.handling, self._in_head, self.waited = body, True, False, 0
+        self._writer = writer
         self._patience = limits.BODY_STALL_SECONDS
 
     def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: float | None) -> None:
         """aiohttp's word that a response has been written."""
-        self.handling, self._lent, self.waited = False, False, 0
+        self.handling = False
+        self.waited = 0
+        self._writer = None
+        if self._handed_over:
+            self._handed_over.count_answer()
+            if not response.keep_alive:
+                self._handed_over.stop()
+        if self._half_closed and not self._owes_answer:
+            self._wire.close()
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """The caller will send no more. Stay open if it may still be waiting for an answer."""
+        if not self._owes_answer:
+            return False
+        if self._half_closed is None:
+            self._half_closed = HalfClosedTransport(self._wire)
+            self._wire = self.transport = self._half_closed  # type: ignore[assignment]
+            self._watch_half_closed(self._half_closed)
+        return True
+
+    @property
+    def _owes_answer(self) -> bool:
+        """Whether a request has arrived whole and has not been answered."""
+        in_lane = self._lane is not None and self._lane.pending is not None
+        queued = any(body.is_eof() for _, body in self._messages)
+        return in_lane or queued or (self.handling and self.body.is_eof())
+
+    def _watch_half_closed(self, transport: HalfClosedTransport) -> None:
+        if transport.is_closing():
+            return
+        if not self._owes_answer:
+            transport.close()
+            return
+        if not (self._writer and self._writer.output_size):
+            transport.send_first_byte()
+        if transport.is_closing() or transport.was_reset():
+            self.drop()
+        else:
+            self._loop.call_later(_HALF_CLOSED_POLL_SECONDS, self._watch_half_closed, transport)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -163,7 +227,7 @@ class Server(web.Server):
         return _Connection(self, self._activity)
 
     def _request(self, message: Any, body: Any, connection: Any, writer: Any, task: Any) -> web.BaseRequest:
-        connection.begin(body)
+        connection.begin(body, writer)
         return web.BaseRequest(message, body, connection, writer, task, self._loop)
 
     def admit(self, connection: _Connection) -> None:

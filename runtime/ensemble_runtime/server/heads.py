@@ -11,7 +11,9 @@ from ensemble_runtime.protocol import rest
 
 END = b"\r\n\r\n"
 MOST_BYTES, _MOST_HEADERS = 8190, 128  # past aiohttp's limits, it is aiohttp that refuses
-_NOT_PLAIN = frozenset({"content-encoding", "expect", "transfer-encoding", "upgrade"})
+_NOT_PLAIN = frozenset(
+    {"content-encoding", "expect", "proxy-connection", "sec-websocket-key1", "transfer-encoding", "upgrade"}
+)
 _INFER = re.compile(rb"/v2/models/([a-z0-9.-]+)/infer")
 
 
@@ -46,6 +48,9 @@ def read_head(text: bytes) -> Head | None:
     if (
         (len(begun), len(whole), parser.get_http_version()) != (1, 1, "1.1")
         or headers.get("connection", "keep-alive").lower() != "keep-alive"
+        or "host" not in headers
+        # A header is repeated. aiohttp refuses some of those, and of the others it reads the first.
+        or len(headers) != text.count(b"\r\n")
         or len(headers) >= _MOST_HEADERS
         or not _NOT_PLAIN.isdisjoint(headers)
     ):

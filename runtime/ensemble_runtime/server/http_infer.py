@@ -138,9 +138,10 @@ async def _read(activity: Activity, http: web.BaseRequest) -> bytes:
         raise InvalidError(f"Content-Encoding is {encoding!r:.40}; use gzip, deflate or none")
     _check_size(http.content_length or 0)
     activity.check_room(http.content_length or 0)
-    if http.headers.get("Expect", "").lower() == "100-continue" and http.version == HttpVersion11:
-        await http.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        http.writer.output_size = 0  # or aiohttp would take the response to have begun
+    waits = http.headers.get("Expect", "").lower() == "100-continue" and http.version == HttpVersion11
+    if waits and http.transport:
+        # Not through the request's writer, or aiohttp would take the response to have begun.
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     chunks: list[bytes] = []
     size = 0
     try:

@@ -2,15 +2,14 @@
 
 aiohttp spends more on a request than all the rest of the server does on a small model. So a connection
 starts here. The lane takes only what is plain: one small, whole POST to an infer path at a time, which goes
-on to `bundles.py`. For anything else aiohttp gets the same bytes, from their start.
+on to `bundles.py`. For anything else aiohttp gets the same bytes, from their start, and keeps the
+connection until it has answered all that has arrived.
 """
 
 import asyncio
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, Protocol
-
-from aiohttp.helpers import rfc822_formatted_time
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import ServingError
@@ -26,10 +25,11 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" fo
 
 
 class Connection(Protocol):
-    def hand_over(self, data: bytes, whole: bool) -> None:
-        """Give aiohttp these bytes. If they are one `whole` request, the lane may take the next."""
+    def hand_over(self, data: bytes) -> None:
+        """Give aiohttp these bytes, which start a request."""
 
-    def answered(self, head: bytes, body: bytes) -> None: ...
+    def answered(self, head: str, body: bytes) -> None:
+        """Send a response. `head` lacks the date and the empty line that ends it."""
 
 
 class Lane:
@@ -51,14 +51,14 @@ class Lane:
             if head.length > _WAITING_BYTES:
                 self.leave()
         elif head.model not in self._pod.names or self._activity.draining:
-            self.leave(whole=True)
+            self.leave()
         else:
             self.raw = b""
             self._serve(head, body)
 
-    def leave(self, whole: bool = False) -> None:
+    def leave(self) -> None:
         data, self.raw = self.raw, b""
-        self._connection.hand_over(data, whole)
+        self._connection.hand_over(data)
 
     def abandon(self) -> None:
         self.gone = True
@@ -107,8 +107,8 @@ class Lane:
             self._send(200, *task.result())
 
     def _send(self, status: int, data: bytes, headers: Mapping[str, str]) -> None:
-        head = f"{_STATUS_LINES[status]}Date: {rfc822_formatted_time()}\r\nContent-Length: {len(data)}\r\n"
+        head = f"{_STATUS_LINES[status]}Content-Length: {len(data)}\r\n"
         for name, value in headers.items():  # all are ours: none holds a caller's text
             head += f"{name}: {value}\r\n"
         self.release()
-        self._connection.answered(f"{head}\r\n".encode(), data)
+        self._connection.answered(head, data)
