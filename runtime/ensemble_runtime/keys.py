@@ -27,11 +27,14 @@ class Keys:
         return self._folder is not None
 
     def check(self, authorization: str | None) -> None:
-        if self._folder is None:
-            return
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer" or _digest(key.strip()) not in self._current(self._folder):
+        if not self.accepts(authorization):
             raise UnauthorizedError("a valid key is needed, in the header `Authorization: Bearer <key>`")
+
+    def accepts(self, authorization: str | None) -> bool:
+        if self._folder is None:
+            return True
+        scheme, _, key = (authorization or "").partition(" ")
+        return scheme.lower() == "bearer" and _digest(key.strip()) in self._current(self._folder)
 
     def credentials(self) -> list[dict[str, str]]:
         """The headers to try, in turn, on another pod of this service."""

@@ -1,6 +1,7 @@
 """Who is let in, and what responses and logs give away."""
 
 import logging
+import socket
 from urllib.parse import urlsplit
 
 import grpc
@@ -15,6 +16,7 @@ from benchmarks.chaos.subject import Order
 from benchmarks.chaos.watch import processes
 from ensemble_runtime.errors import UnauthorizedError
 from ensemble_runtime.keys import Keys
+from ensemble_runtime.link import frames
 from ensemble_runtime.server import logs
 from tests.faults.sockets import connect, read_to_end
 from tests.serving import eventually, serve, service
@@ -165,16 +167,39 @@ def test_responses_hold_no_traceback_and_logs_no_key_or_data(served):
     assert not [secret for secret in (KEY, WRONG, "424242424242") if secret in served.log]
 
 
+def open_link(served, key):
+    url = urlsplit(served.replicas["victim-0"])
+    link = socket.create_connection((url.hostname, url.port))
+    lines = "".join(f"{name}: {value}\r\n" for name, value in (UPGRADE | bearer(key)).items())
+    link.sendall(f"GET /link HTTP/1.1\r\nHost: localhost\r\n{lines}\r\n".encode())
+    assert link.recv(1000).startswith(b"HTTP/1.1 101")
+    return link
+
+
 def test_keys_rotate_on_every_pod_and_its_links_without_a_restart(served, folder):
     def accepted(key):
         return {served.http.get(f"{url}/v2", headers=bearer(key)).status_code for url, _ in pods(served)}
 
     (keys,), before, new = folder.glob("*/secret/keys"), processes(served), "k3y-of-the-next-day"
+    outsider = open_link(served, KEY)
     (keys / "second").write_text(f"{new}\n")
     eventually(lambda: accepted(new) == {200})
     assert accepted(KEY) == {200}
     (keys / "first").unlink()
     eventually(lambda: accepted(KEY) == {401})
+
+    def is_cut_off():
+        assert infer(served, bearer(new)).status_code == 200
+        try:
+            outsider.sendall(frames.opening(frames.Beat(), 0))
+        except OSError:
+            return True
+
+    # The router's link was opened with the same key, and stays, because the router has the new one too.
+    with outsider:
+        eventually(is_cut_off)
+    assert served.log.count("has had no valid key") == 1
+    assert not faults.losses(served)
     with pytest.raises(httpx.TransportError):
         url = f"{served.replicas['victim-0']}/v2/models/victim/infer"
         served.http.post(url, content=body_of(1, Order.CUT_LINKS), headers=bearer(new))

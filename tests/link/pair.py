@@ -33,7 +33,7 @@ class Echo:
         self.holds, self.sizes, self.calls, self.answers = holds, [], [], []
         hello = frames.Hello(frames.PROTOCOL, "s", revision, {"m": frames.Offer(digest, BYTES, 32, 1)})
         self.activity = Activity()
-        self.host = Host(hello, {"m": self}, self.activity)
+        self.host = Host(hello, {"m": self}, self.activity, Keys(None), key_grace_seconds=1)
 
     @property
     def transport(self):

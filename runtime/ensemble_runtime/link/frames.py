@@ -79,6 +79,7 @@ class Beat(_Message):
     """Sent by both ends, so that silence means death."""
 
     stuck: tuple[str, ...] = ()  # models whose every instance is in the pass that it was in a beat ago
+    authorizations: tuple[str, ...] = ()  # the router's current keys, so that its link outlives a rotation
 
 
 class Piece(_Message):

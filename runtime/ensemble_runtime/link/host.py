@@ -1,6 +1,7 @@
 """A model pod's end of a link: takes a router's calls, and replies to each as soon as it is done."""
 
 import asyncio
+import logging
 import socket
 from collections import Counter
 from collections.abc import Mapping
@@ -11,33 +12,50 @@ from aiohttp import web
 from ensemble_runtime import tracing
 from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import NotFoundError, as_serving_error
+from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models import watchdog
 from ensemble_runtime.servable import Answer, Call, Servable
 
+log = logging.getLogger(__name__)
+
 
 class Host:
-    def __init__(self, hello: frames.Hello, models: Mapping[str, Servable], activity: Activity) -> None:
+    def __init__(
+        self,
+        hello: frames.Hello,
+        models: Mapping[str, Servable],
+        activity: Activity,
+        keys: Keys,
+        key_grace_seconds: int,
+    ) -> None:
+        self._keys = keys
+        self._key_grace_seconds = key_grace_seconds
         self._hello, self._models, self._activity = hello, models, activity
         self._channels: set[Channel] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._tasks.add(task := asyncio.create_task(self._carry(upgrade.accept(request))))
+        carrying = self._carry(upgrade.accept(request), request.headers.get("Authorization", ""))
+        self._tasks.add(task := asyncio.create_task(carrying))
         task.add_done_callback(self._tasks.discard)
         return web.Response()  # which goes nowhere
 
-    async def _carry(self, connection: socket.socket) -> None:
+    async def _carry(self, connection: socket.socket, authorization: str) -> None:
+        authorizations = [authorization]
         pending: dict[int, Answer] = {}
         spoken = asyncio.Event()
 
         def receive(message: frames.Message, data: memoryview) -> None:
             spoken.set()
+            if isinstance(message, frames.Beat) and message.authorizations:
+                authorizations[:] = message.authorizations
             self._receive(channel, pending, message, data)
 
         channel = Channel(receive, partial(self._beat, set()))
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: channel, connection)
+        checking = asyncio.create_task(self._close_without_key(transport, authorizations))
         try:
             await asyncio.wait_for(spoken.wait(), upgrade.SECONDS)
             channel.send(self._hello)
@@ -48,10 +66,20 @@ class Host:
         except TimeoutError:
             pass
         finally:
+            checking.cancel()
             transport.abort()
             self._channels.discard(channel)
             for answer in pending.values():
                 answer.cancel()
+
+    async def _close_without_key(self, transport: asyncio.Transport, authorizations: list[str]) -> None:
+        """Not at once, because a changed Secret reaches the two ends of a link at different times."""
+        refused_seconds = 0
+        while refused_seconds < self._key_grace_seconds:
+            await asyncio.sleep(1)
+            refused_seconds = 0 if any(map(self._keys.accepts, authorizations)) else refused_seconds + 1
+        log.warning("closing a link that has had no valid key for %ds", refused_seconds)
+        transport.abort()
 
     def drain(self) -> None:
         for channel in self._channels:

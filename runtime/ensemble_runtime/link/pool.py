@@ -92,7 +92,7 @@ class Pool:
                 self.active.remove(replica)
                 self._draining.append(replica)
 
-        channel, reason = Channel(receive), "the router is stopping"
+        channel, reason = Channel(receive, self._beat), "the router is stopping"
         try:
             async with upgrade.dial(host, port, headers, channel):
                 reason = await channel.run()
@@ -105,6 +105,10 @@ class Pool:
                 self.active = [other for other in self.active if other is not replica]
                 self._draining = [other for other in self._draining if other is not replica]
                 replica.close(reason)
+
+    def _beat(self) -> frames.Beat:
+        values = (value for headers in self._keys.credentials() for value in headers.values())
+        return frames.Beat(authorizations=tuple(values))
 
     def _admit(self, channel: Channel, hello: frames.Hello) -> Replica:
         expected = (frames.PROTOCOL, self._service, self._link.revision, set(self._link.models))

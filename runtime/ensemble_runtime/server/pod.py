@@ -31,6 +31,10 @@ from ensemble_runtime.spec.wiring import steps_of
 
 log = logging.getLogger(__name__)
 
+# How long a link outlives its last valid key. Each kubelet takes a minute or two to update a Secret.
+KEY_GRACE_SECONDS = 180
+LOCAL_KEY_GRACE_SECONDS = 4
+
 
 class Pod:
     def __init__(self, config: PodConfig) -> None:
@@ -113,7 +117,8 @@ class Pod:
                 n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
-            self.host = Host(hello, self._models, self.activity)
+            grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS
+            self.host = Host(hello, self._models, self.activity, self.keys, key_grace_seconds=grace)
 
     async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
         assert step.remote
