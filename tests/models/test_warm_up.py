@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.spec.service import Spec
@@ -179,9 +181,17 @@ async def test_a_model_that_would_fail_every_request_fails_at_load(code, cause):
         await load(python_model("m", code))
 
 
-async def test_torchscript_that_takes_another_width_than_the_manifest_says_fails_at_load(tmp_path):
+async def test_a_model_that_takes_only_one_row_is_sliced_as_its_manifest_says():
+    code = "import numpy as np\ndef predict(x): return x.reshape(1, -1) @ np.eye(2, dtype='f4')"
+    runner = await load(python_model("m", code, batching={"maxBatchSize": 1}))
+    answer = await run(Batcher("m", runner, Policy()), x=floats(3, 2))
+    assert answer["y"].tolist() == floats(3, 2).tolist()
+
+
+@pytest.mark.parametrize("module", [mlp(), torch.nn.Unflatten(1, (2, 2))])
+async def test_torchscript_that_takes_another_width_than_the_manifest_says_fails_at_load(tmp_path, module):
     with pytest.raises(LoadError, match="correct `inputs`"):
-        await load(to_torchscript(tmp_path, mlp()), **SIGNATURE)
+        await load(to_torchscript(tmp_path, module), **SIGNATURE)
 
 
 async def test_values_stop_growing_where_they_are_a_number_of_steps():

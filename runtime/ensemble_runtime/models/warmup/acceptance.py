@@ -51,13 +51,23 @@ def accepted(loaded: Loaded, signature: Signature, run: Run) -> Samples:
                 raise
         else:
             return samples
-    takes_floats = all(tensor.datatype in FLOATS for tensor in signature.inputs)
+    # A model of one row at a time is served rightly where `maxBatchSize` is 1.
+    if not any(seconds_for_a_row(samples, run) for samples in _candidates(loaded, signature)):
+        _refuse_if_broken(loaded, why)
+    raise RefusedError(why)
+
+
+def _refuse_if_broken(loaded: Loaded, why: str) -> None:
+    """Fails the load where the error cannot have come from the samples' values."""
+    inputs = loaded.signature.inputs
+    takes_floats = all(tensor.datatype in FLOATS for tensor in inputs)
     if any(text in why for text in (*_BROKEN_CODE, *(_BROKEN_FOR_FLOATS if takes_floats else ()))):
         raise LoadError(why)
-    if any(text in why for text in _MISFITS) and not free_dims(signature.inputs):
-        given = ", ".join(f"{tensor.name} as {tensor}" for tensor in signature.inputs)
+    # A graph that may run inline reads no values, and one that is not pure has its shapes from the manifest.
+    misfits = any(text in why for text in _MISFITS) or (takes_floats and loaded.inline and not loaded.pure)
+    if misfits and not free_dims(inputs):
+        given = ", ".join(f"{tensor.name} as {tensor}" for tensor in inputs)
         raise LoadError(f"{why}. It was given {given}; correct `inputs` if it takes something else")
-    raise RefusedError(why)
 
 
 def takes_unknown_bytes(signature: Signature) -> bool:
