@@ -12,7 +12,7 @@ import pytest
 from torch._export.verifier import SpecViolationError
 
 from ensemble_runtime.models import formats
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.spec.model import Model
 from tests.independence.corpus import plain
 from tests.independence.random_graph import MisfitError

@@ -9,7 +9,7 @@ import pytest
 from ensemble_runtime.errors import UnavailableError
 from ensemble_runtime.link import channel
 from ensemble_runtime.link.reader import Reader
-from ensemble_runtime.models import watchdog
+from ensemble_runtime.models.running import watchdog
 from tests.link.pair import Echo, linked, pattern, send, until
 
 

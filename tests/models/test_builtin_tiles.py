@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models import builtin
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.tensors import DTYPES
 

@@ -10,8 +10,9 @@ import transformers
 from torch.nn import functional as F
 
 from ensemble_runtime.errors import ModelError
-from ensemble_runtime.models import compiled, compiled_export
-from ensemble_runtime.models.compiled_operations import first_unknown
+from ensemble_runtime.models.compiling import compiled
+from ensemble_runtime.models.compiling import export as compiled_export
+from ensemble_runtime.models.compiling.operations import first_unknown
 from ensemble_runtime.tensors import strings
 from tests.models.loading import floats, load, run, tensor
 from tests.models.networks import BATCH, SMALL, bert, export, mlp, module_of, plain

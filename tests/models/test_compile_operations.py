@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ensemble_runtime.models.compiled_export import exported, flattened, session_of
-from ensemble_runtime.models.compiled_operations import ALLOWED, operations_of
+from ensemble_runtime.models.compiling.export import exported, flattened, session_of
+from ensemble_runtime.models.compiling.operations import ALLOWED, operations_of
 from ensemble_runtime.signature import Signature, TensorType
 from tests.models.compile_cases import EXACT, SUMMED
 

@@ -10,7 +10,7 @@ import torch
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models import formats
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.spec.model import Model
 from tests.models.loading import described, floats, load, run, tensor
 from tests.models.networks import BATCH, export, mlp, module_of, plain

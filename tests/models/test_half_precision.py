@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from ensemble_runtime.models import torch_host
+from ensemble_runtime.models.torch_arrays import to_tensor
 from ensemble_runtime.tensors import DTYPES
 from tests.models.loading import floats, load, run, tensor
 from tests.models.networks import BATCH, export, plain
@@ -82,7 +82,7 @@ async def test_weights_are_widened_only_where_the_cpu_lacks_their_type(
     y = (await run(runner, x=x))["y"]
 
     assert y.dtype == DTYPES[datatype]
-    unwidened = module(torch_host.to_tensor(x)).detach().float().numpy()
+    unwidened = module(to_tensor(x)).detach().float().numpy()
     np.testing.assert_allclose(y.astype(np.float32), unwidened + widened, atol=0.05)
 
 

@@ -16,7 +16,7 @@ from ensemble_runtime.models.formats.huggingface import padding
 from ensemble_runtime.models.formats.huggingface import text as text_module
 from ensemble_runtime.models.formats.huggingface.text import groups
 from ensemble_runtime.models.load import load_models
-from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.models.torch_hosts.host import Host
 from tests.models.loading import described, load, pod, rows, run
 from tests.models.networks import SMALL, bert, edit_config, encoded, vit
 from tests.serving import python_model

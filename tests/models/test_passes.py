@@ -9,11 +9,11 @@ import pytest
 from prometheus_client import REGISTRY
 
 from ensemble_runtime.errors import InvalidError, ModelError
-from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.devices import Cores
-from ensemble_runtime.models.format import Loaded
-from ensemble_runtime.models.passes import Passes
-from ensemble_runtime.models.runner import Runner, ShortPasses
+from ensemble_runtime.models.interface import Loaded
+from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.models.running.forward import CheckedForward
+from ensemble_runtime.models.running.runner import Runner, ShortPasses
 from ensemble_runtime.signature import Signature, TensorType
 from tests.models.loading import floats, load, pod, run
 from tests.serving import python_model
@@ -205,7 +205,7 @@ async def test_short_passes_return_to_the_event_loop_though_the_thread_always_ha
         threads.append(threading.current_thread())
         return inputs
 
-    work = Passes("m", Loaded(Signature(tensors, tensors), forward, inline=True))
+    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
     runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
     runner.start(lambda: None)
     answers = [run(runner, x=X)]
@@ -225,7 +225,7 @@ async def test_a_pass_on_the_event_loop_is_watched_too(monkeypatch):
         watched[threading.current_thread()] = [name for name, _ in watchdog.running.values()]
         return inputs
 
-    work = Passes("m", Loaded(Signature(tensors, tensors), forward, inline=True))
+    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
     runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
     runner.start(lambda: None)
     for _ in range(5):
@@ -241,7 +241,7 @@ async def test_passes_that_fail_early_do_not_bring_a_model_to_the_event_loop(mon
         threads.add(threading.current_thread())
         raise InvalidError("unknown token")
 
-    work = Passes("m", Loaded(Signature(tensors, tensors), forward, inline=True))
+    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
     runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
     runner.start(lambda: None)
     for _ in range(10):

@@ -4,7 +4,7 @@ import torch
 from torch.export import Dim
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models import runner as runner_module
+from ensemble_runtime.models.running import runner as runner_module
 from ensemble_runtime.tensors import DTYPES
 from tests.models.loading import described, floats, load, run, tensor
 from tests.models.networks import BATCH, export, mlp, module_of, plain

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.scores import activated, with_observed_scores
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.signatures.scores import activated, with_observed_scores
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.parse import parse_service

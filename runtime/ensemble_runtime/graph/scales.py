@@ -1,4 +1,4 @@
-"""Keep probabilities and logits apart, using what `models/scores.py` found and the outputs' names. All pure.
+"""Keep probabilities and logits apart, by the outputs' names and `models/signatures/scores.py`. All pure.
 
 Each kind of evidence is strong or weak. Two members conflict if one points to probabilities, the other to
 logits, and at least one does so strongly. So two regressors pass even if only one stays between 0 and 1.

@@ -15,7 +15,7 @@ from ensemble_runtime.errors import NotFoundError, as_serving_error
 from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
-from ensemble_runtime.models import watchdog
+from ensemble_runtime.models.running import watchdog
 from ensemble_runtime.servable import Answer, Call, Servable
 
 log = logging.getLogger(__name__)

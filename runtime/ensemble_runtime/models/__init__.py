@@ -1,4 +1,20 @@
-"""Loading and running models. The only package that imports a framework, and it does so lazily."""
+"""Loading and running models. The only package that imports a framework, and it does so lazily.
+
+Each of these imports only those below it:
+
+    load.py             fetches, loads, warms up and starts a pod's models
+    formats/, builtin/  one loader for each kind of model
+    torch_hosts/        the device and precision of every torch format
+    compiling/          `compile` on the CPU
+    running/            serves a loaded model, one forward pass at a time
+    warmup/             runs a model on sample inputs before it serves
+    signatures/         what a model takes and gives, and whether it may be batched
+    analysis/           follows a batch's rows through a graph
+    sources/            downloads artifacts and installs requirements
+    interface.py        what a format is given and hands back
+    calling.py          arguments and results; `torch_arrays.py` converts torch's
+    devices.py          the choice of device, and the pod's threads
+"""
 
 from ensemble_runtime import telemetry
 

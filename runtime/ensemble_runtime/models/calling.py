@@ -59,7 +59,7 @@ def _array(name: str, value: Any, datatype: str) -> Array:
         paths = listed(f"{name}.{key}" for key in value)
         raise SignatureError(f"output {name!r} is nested ({paths}); return one flat dict of tensors")
     if hasattr(value, "detach"):
-        from ensemble_runtime.models.torch_host import to_array
+        from ensemble_runtime.models.torch_arrays import to_array
 
         value = to_array(value.detach().cpu())
     if datatype == "BYTES":

@@ -62,10 +62,10 @@ class Cores:
 
     def __init__(self, config: PodConfig) -> None:
         self._count = 0 if _explicit_threads() else config.cpus or cpu_limit()
-        self.passes = 0  # being computed on threads; written only on the event loop
+        self.busy_instances = 0  # computing on their threads; written only on the event loop
 
     def threads(self, own: int) -> int:
-        return max(own, int(self._count / max(self.passes, 1)))
+        return max(own, int(self._count / max(self.busy_instances, 1)))
 
 
 def report_gpu_memory() -> None:

@@ -1,4 +1,4 @@
-"""From a pod's configuration to models that are ready: fetch, load, warm up, start. Next: `runner.py`."""
+"""From a pod's configuration to models that are ready: fetch, load, warm up, start. Next: `running/`."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,9 @@ from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.format import Loaded, Run, Setup, bucket
-from ensemble_runtime.models.passes import Passes, describe, repeated, size_of
-from ensemble_runtime.models.runner import Runner
+from ensemble_runtime.models.interface import Loaded, Run, Setup, bucket
+from ensemble_runtime.models.running.forward import CheckedForward, describe, repeated, size_of
+from ensemble_runtime.models.running.runner import Runner
 from ensemble_runtime.models.warmup.comparing import tolerance_of
 from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.models.warmup.warm_up import Verdict, warm_up
@@ -41,7 +41,7 @@ async def load_models(config: PodConfig) -> dict[str, Runner]:
     loop = asyncio.get_running_loop()
     for model in config.models:
         if model.requirements:  # before any model imports a version that another would replace
-            from ensemble_runtime.models.requirements import provide
+            from ensemble_runtime.models.sources.requirements import provide
 
             await _off_loop(model, provide, model.requirements, install=not config.local)
     downloads = [_off_loop(model, _fetch, model, config) for model in config.models]
@@ -128,7 +128,7 @@ def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.Abstrac
         tolerance = tolerance_of(signature, loaded.tolerance)
         guard = Guard(model.name, signature, _uncounted(model.name, loaded, loop), tolerance)
     runner = Runner(
-        Passes(model.name, loaded),
+        CheckedForward(model.name, loaded),
         cores,
         digest=digest,
         max_rows=max_rows,
@@ -176,7 +176,7 @@ def _loaded_again(setup: Setup) -> Loaded | None:
 
 def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Run:
     """Runs passes that no metric shows, from any thread but the event loop's."""
-    work = Passes(name, loaded)
+    work = CheckedForward(name, loaded)
 
     def run(inputs: Tensors) -> Tensors:
         if work.is_async:

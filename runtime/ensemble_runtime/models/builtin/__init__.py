@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.builtin.stitch import Stitch
 from ensemble_runtime.models.builtin.tile import Tile
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded, Setup
+from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.signatures.declared import signature_of
 from ensemble_runtime.tensors import Tensors
 
 Builtin = TypeVar("Builtin", bound=Tile | Stitch)

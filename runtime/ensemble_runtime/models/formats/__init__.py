@@ -6,7 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.format import Loaded, Setup, files_in
+from ensemble_runtime.models.interface import Loaded, Setup, files_in
 
 # Each format's extra, and the suffixes that show it.
 _FORMATS = {

@@ -11,10 +11,11 @@ import torch
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller, named
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.independence import Decision, decide, refuse_dropout
-from ensemble_runtime.models.torch_host import becomes_fp32, device_of, hosted, widen
+from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.signatures.independence import Decision, decide, refuse_dropout
+from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
+from ensemble_runtime.models.torch_hosts.precision import becomes_fp32, widen
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.model import Convention

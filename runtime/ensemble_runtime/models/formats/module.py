@@ -6,9 +6,10 @@ import torch
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller
-from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.passes import describe
-from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
+from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.running.forward import describe
+from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
+from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
 

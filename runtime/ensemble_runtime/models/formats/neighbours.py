@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.format import files_in
+from ensemble_runtime.models.interface import files_in
 
 _folders: list[str] = []
 

@@ -13,8 +13,9 @@ import onnxruntime
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models.analysis.onnx import facts
 from ensemble_runtime.models.analysis.onnx.walk import follow_rows
-from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.independence import batch_dim, decide, refuse_dropout
+from ensemble_runtime.models.compiling.session_options import options_for
+from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.signatures.independence import batch_dim, decide, refuse_dropout
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.spec.model import Tensor
 from ensemble_runtime.tensors import Array, Tensors
@@ -92,14 +93,6 @@ def _without_hints(signature: Signature, setup: Setup) -> Signature:
         t if t.name in written else replace(t, shape=tuple(map(size, t.shape))) for t in signature.outputs
     )
     return replace(signature, outputs=tuple(outputs))
-
-
-def options_for(threads: int) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # its errors quote a caller's data, and reach us as exceptions anyway
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # the server needs the cores too
-    return options
 
 
 def _session(setup: Setup) -> Any:

@@ -13,12 +13,14 @@ from torch.export.passes import move_to_device_pass
 
 from ensemble_runtime.models.analysis.pt2 import facts
 from ensemble_runtime.models.analysis.pt2.walk import follow_rows
-from ensemble_runtime.models.format import Loaded, Setup
-from ensemble_runtime.models.formats import pt2_graph
+from ensemble_runtime.models.compiling.shape_guard import guard_of
+from ensemble_runtime.models.formats.pt2_bindings import bind
 from ensemble_runtime.models.formats.pt2_signature import Described
 from ensemble_runtime.models.formats.torchscript import EXPORT, refuse_pickle
-from ensemble_runtime.models.independence import batch_dim, decide, refuse_dropout
-from ensemble_runtime.models.torch_host import Function, becomes_fp32, device_of, hosted, widen
+from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.signatures.independence import batch_dim, decide, refuse_dropout
+from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
+from ensemble_runtime.models.torch_hosts.precision import Function, becomes_fp32, widen
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
@@ -51,7 +53,7 @@ def load(setup: Setup) -> Loaded:
     saved = widen(_weights(program), setup)
     _retype(program, widened={dtype for dtype in saved if becomes_fp32(dtype, setup)})
     program = _placed(program, setup)
-    guard = pt2_graph.guard_of(program, _arranger(program))
+    guard = guard_of(program, _arranger(program))
     loaded = hosted(
         _function(program, signature),
         setup,
@@ -140,7 +142,7 @@ def _function(program: ExportedProgram, signature: Signature) -> Function:
         for index, spec in enumerate(specs.output_specs)
         if spec.kind == OutputKind.BUFFER_MUTATION
     ]
-    pt2_graph.bind(program.graph)
+    bind(program.graph)
     program.graph_module.recompile()
     graph = program.graph_module.forward
 

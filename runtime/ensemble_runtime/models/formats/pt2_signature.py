@@ -10,7 +10,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.torch_host import DATATYPES
+from ensemble_runtime.models.torch_arrays import DATATYPES
 from ensemble_runtime.signature import Dim, Signature, TensorType
 
 

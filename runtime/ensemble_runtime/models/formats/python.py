@@ -14,10 +14,10 @@ from typing import Any
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded, Setup, files_in
 from ensemble_runtime.models.formats.neighbours import importing_from, is_from
-from ensemble_runtime.models.passes import describe
+from ensemble_runtime.models.interface import Loaded, Setup, files_in
+from ensemble_runtime.models.running.forward import describe
+from ensemble_runtime.models.signatures.declared import signature_of
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention

@@ -10,11 +10,12 @@ import torch
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.analysis import torchscript as analysis
 from ensemble_runtime.models.calling import caller
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Forward, Loaded, Setup
-from ensemble_runtime.models.independence import refuse_dropout
-from ensemble_runtime.models.torch_host import device_of, hosted, weights_of, widen
-from ensemble_runtime.models.unchanged import compiled_if_unchanged
+from ensemble_runtime.models.compiling.unchanged import compiled_if_unchanged
+from ensemble_runtime.models.interface import Forward, Loaded, Setup
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.signatures.independence import refuse_dropout
+from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
+from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.spec.model import Convention
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.format import Loaded, Run
+from ensemble_runtime.models.interface import Loaded, Run
 from ensemble_runtime.models.warmup.samples import Samples, is_mask, largest
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import FLOATS

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ensemble_runtime.batching.rows import merge, take, trim
-from ensemble_runtime.models.format import Run
+from ensemble_runtime.models.interface import Run
 from ensemble_runtime.models.warmup.comparing import distance, noise, same
 from ensemble_runtime.signature import BATCH, Signature, TensorType
 from ensemble_runtime.tensors import FLOATS, Array, Tensors

@@ -3,7 +3,7 @@
 import logging
 
 from ensemble_runtime.errors import MixedRowsError, ServingError
-from ensemble_runtime.models.format import Run
+from ensemble_runtime.models.interface import Run
 from ensemble_runtime.models.warmup.checks import Trial
 from ensemble_runtime.models.warmup.comparing import is_uniform
 from ensemble_runtime.signature import Signature

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ensemble_runtime.models.format import Run
-from ensemble_runtime.models.scores import with_observed_scores
+from ensemble_runtime.models.interface import Run
+from ensemble_runtime.models.signatures.scores import with_observed_scores
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 

@@ -9,8 +9,8 @@ import numpy as np
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import ServingError
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.declared import resized
-from ensemble_runtime.models.format import Loaded, Run
+from ensemble_runtime.models.interface import Loaded, Run
+from ensemble_runtime.models.signatures.declared import resized
 from ensemble_runtime.models.warmup import acceptance
 from ensemble_runtime.models.warmup.acceptance import FEW_ROWS, MOST_ELEMENTS, RefusedError, free_dims
 from ensemble_runtime.models.warmup.checks import Trial

@@ -5,10 +5,10 @@ and serves a model's `raw` tensors.
 """
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.format import Loaded, Setup
 from ensemble_runtime.models.formats.huggingface import heads, raw
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.formats.huggingface.repository import Repository
+from ensemble_runtime.models.interface import Loaded, Setup
 
 
 def load(setup: Setup) -> Loaded:

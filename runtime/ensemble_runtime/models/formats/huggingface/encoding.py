@@ -15,7 +15,7 @@ from ensemble_runtime.models.formats.huggingface import images, text
 from ensemble_runtime.models.formats.huggingface.decoding import decoded
 from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for
 from ensemble_runtime.models.formats.huggingface.repository import Repository
-from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.tensors import Array
 
 Columns: TypeAlias = Sequence[Sequence[bytes]]  # the rows of one input, or of the two that make pairs

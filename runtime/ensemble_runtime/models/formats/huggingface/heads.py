@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.formats.huggingface import images, text
 from ensemble_runtime.models.formats.huggingface.hosting import host_for, tolerance_for
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
-from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.models.interface import Loaded
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import BATCH, Holds, Signature, TensorType
 from ensemble_runtime.tensors import Array, strings
 

@@ -2,8 +2,10 @@
 
 import torch
 
-from ensemble_runtime.models.format import Setup
-from ensemble_runtime.models.torch_host import Function, Host, host_of, tolerance_of
+from ensemble_runtime.models.interface import Setup
+from ensemble_runtime.models.torch_hosts.host import Host
+from ensemble_runtime.models.torch_hosts.hosted import host_of
+from ensemble_runtime.models.torch_hosts.precision import Function, tolerance_of
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 

@@ -10,7 +10,7 @@ from PIL import Image
 from ensemble_runtime import limits
 from ensemble_runtime.models.formats.huggingface.decoding import decoded
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
-from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import ANY, BATCH, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.compiling.unchanged import check_unchanged
 from ensemble_runtime.models.formats.huggingface.hosting import tolerance_for
-from ensemble_runtime.models.torch_host import Host
-from ensemble_runtime.models.unchanged import check_unchanged
+from ensemble_runtime.models.interface import Setup
+from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.tensors import Array, Tensors
 
 log = logging.getLogger(__name__)

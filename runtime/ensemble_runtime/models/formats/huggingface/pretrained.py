@@ -11,7 +11,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.formats.huggingface.repository import CLASSIFIERS, Repository, refuse_unset
 from ensemble_runtime.models.formats.huggingface.text import most_tokens, refuse_empty_tokenizer
-from ensemble_runtime.models.torch_host import device_of, weights_of, widen
+from ensemble_runtime.models.torch_hosts.hosted import device_of
+from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 
 _KINDS = {"input_ids": "text", "pixel_values": "image"}
 _TOWERS = {"text": "get_text_features", "image": "get_image_features"}

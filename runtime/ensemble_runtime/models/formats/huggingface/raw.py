@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from ensemble_runtime.errors import InvalidError, LoadError, listed
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.formats.huggingface.hosting import tolerance_for
 from ensemble_runtime.models.formats.huggingface.images import Images
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.formats.huggingface.text import token_types
-from ensemble_runtime.models.torch_host import DATATYPES, TORCH_DTYPES, host_of
+from ensemble_runtime.models.interface import Loaded
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.torch_arrays import DATATYPES, TORCH_DTYPES
+from ensemble_runtime.models.torch_hosts.hosted import host_of
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.spec.model import Tensor
 from ensemble_runtime.tensors import Tensors

@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.format import Setup
-from ensemble_runtime.models.torch_host import PRECISIONS
+from ensemble_runtime.models.interface import Setup
+from ensemble_runtime.models.torch_hosts.precision import PRECISIONS
 
 CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")

@@ -14,13 +14,14 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Router, Transformer
 
 from ensemble_runtime.errors import InvalidError, LoadError, listed
-from ensemble_runtime.models.declared import signature_of
-from ensemble_runtime.models.format import Loaded
 from ensemble_runtime.models.formats.huggingface.encoding import Encoder, Prompt
 from ensemble_runtime.models.formats.huggingface.hosting import tolerance_for
 from ensemble_runtime.models.formats.huggingface.repository import NEEDS_TRUST, Repository, refuse_unset
 from ensemble_runtime.models.formats.huggingface.text import refuse_empty_tokenizer
-from ensemble_runtime.models.torch_host import device_of, weights_of, widen
+from ensemble_runtime.models.interface import Loaded
+from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.torch_hosts.hosted import device_of
+from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 from ensemble_runtime.signature import BATCH, Holds, Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors, scalar, strings
 

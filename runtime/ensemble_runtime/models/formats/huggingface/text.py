@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.format import Setup, bucket
 from ensemble_runtime.models.formats.huggingface.padding import skipper_of
-from ensemble_runtime.models.torch_host import Host
+from ensemble_runtime.models.interface import Setup, bucket
+from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import BATCH, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.analysis.values import Finding
-from ensemble_runtime.models.declared import resized, signature_of
-from ensemble_runtime.models.format import Setup
+from ensemble_runtime.models.interface import Setup
+from ensemble_runtime.models.signatures.declared import resized, signature_of
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.spec.model import Model
 

@@ -1,4 +1,4 @@
-"""A loaded model as a servable: decides where each pass runs. `passes.py` runs it."""
+"""A loaded model as a servable: decides where each pass runs. `forward.py` runs it."""
 
 import asyncio
 import contextlib
@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 
 from ensemble_runtime.errors import as_serving_error
-from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.devices import Cores
-from ensemble_runtime.models.passes import Passes, size_of
+from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.models.running.forward import CheckedForward, size_of
 from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import ANY
@@ -51,7 +51,7 @@ class Runner:
 
     def __init__(
         self,
-        work: Passes,
+        work: CheckedForward,
         cores: Cores,
         *,
         digest: str,
@@ -62,7 +62,9 @@ class Runner:
         guard: Guard | None = None,
     ) -> None:
         self.signature = work.signature
-        self.digest, self.max_rows, self.passes = digest, max_rows, instances
+        self.digest = digest
+        self.max_rows = max_rows
+        self._instances = instances
         self._work, self._cores, self._timeout = work, cores, timeout
         self.note = note  # why it is not batched, though it might have been
         self._guard = guard  # until it is satisfied
@@ -78,19 +80,24 @@ class Runner:
         self._next: list[tuple[Tensors, int, Call, Answer]] = []  # short passes that wait for the thread's
         self._slots = asyncio.Semaphore(instances)  # for an `async` function
 
+    @property
+    def passes(self) -> int:
+        """How many forward passes can run at once: one for each instance."""
+        return self._instances
+
     def start(self, prepare: Callable[[], None]) -> None:
         """Start a thread for each instance, in turn, once it has run `prepare`. Blocks."""
-        for index in range(0 if self._work.is_async else self.passes):
+        for index in range(0 if self._work.is_async else self._instances):
             ready: Future[None] = Future()
             name = f"{self._work.name}-{index}"
             threading.Thread(target=self._serve, args=(prepare, ready), name=name, daemon=True).start()
             ready.result()
-        self._work.count(self.passes)
+        self._work.count(self._instances)
         watchdog.start()
 
     def close(self) -> None:
         """Let the threads end, and with them the model's memory."""
-        for _ in range(self.passes):
+        for _ in range(self._instances):
             self._jobs.put(None)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
@@ -106,11 +113,12 @@ class Runner:
         short = self._short and not self._guard and self._short.is_short(self._scale(inputs))
         if short and not self._on_threads:
             self._run_here(inputs, size, call, answer)
-        elif short and self.passes == 1:
+        elif short and self._instances == 1:
             # Not to the thread, which under a backlog would never be idle, and so would get every pass.
             self._next.append((inputs, size, call, answer))
         else:
-            self._cores.passes += self._on_threads < self.passes  # one that waits its turn needs no core
+            if self._on_threads < self._instances:  # one that waits its turn needs no core
+                self._cores.busy_instances += 1
             self._on_threads += 1
             self._jobs.put((inputs, size, call, time.monotonic() + call.deadline - loop.time(), answer))
         return answer
@@ -170,7 +178,8 @@ class Runner:
 
     def _settle(self, answer: Answer, outcome: Tensors | Exception) -> None:
         self._on_threads -= 1
-        self._cores.passes -= self._on_threads < self.passes
+        if self._on_threads < self._instances:
+            self._cores.busy_instances -= 1
         while self._next and not self._on_threads:
             self._run_here(*self._next.pop(0))
         if answer.done():

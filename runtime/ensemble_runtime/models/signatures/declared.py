@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.models.labels import labels_of
-from ensemble_runtime.models.scores import check_activations, with_activation
+from ensemble_runtime.models.signatures.labels import labels_of
+from ensemble_runtime.models.signatures.scores import check_activations, with_activation
 from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor

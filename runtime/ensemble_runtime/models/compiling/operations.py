@@ -1,7 +1,7 @@
 """The operations that `compile` may hand to onnxruntime, because they are known to answer as torch does.
 
 `tests/models/test_compile_operations.py` compares every entry on hard values, and fails if it misses one.
-Some agree only with the help of `compiled_rewrites.py`. The names are ATen's, in a graph without mutation.
+Some agree only with the help of `rewrites.py`. The names are ATen's, in a graph without mutation.
 """
 
 from collections.abc import Iterator

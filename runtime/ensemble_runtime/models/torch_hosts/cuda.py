@@ -11,9 +11,11 @@ import torch
 
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.models.calling import arrays, named
-from ensemble_runtime.models.format import Setup, bucket
-from ensemble_runtime.models.passes import describe
-from ensemble_runtime.models.torch_host import TORCH_DTYPES, Function, Host, to_array
+from ensemble_runtime.models.interface import Setup, bucket
+from ensemble_runtime.models.running.forward import describe
+from ensemble_runtime.models.torch_arrays import TORCH_DTYPES, to_array
+from ensemble_runtime.models.torch_hosts.host import Host
+from ensemble_runtime.models.torch_hosts.precision import Function
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ensemble_runtime.models.format import Forward, Loaded
+from ensemble_runtime.models.interface import Forward, Loaded
 from ensemble_runtime.models.warmup.comparing import same
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors

@@ -1,7 +1,7 @@
 """`compile` on the CPU: the model is exported to ONNX, and onnxruntime takes the passes that it runs faster.
 
-Whatever that could answer differently is left to torch, which stays loaded. `compiled_export.py` makes the
-session, from the operations in `compiled_operations.py`.
+Whatever that could answer differently is left to torch, which stays loaded. `export.py` makes the
+session, from the operations in `operations.py`.
 """
 
 import functools
@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.compiled_export import exported, flattened, session_of
-from ensemble_runtime.models.compiled_rewrites import LARGEST
-from ensemble_runtime.models.formats.pt2_graph import MOST_SHAPES, guard_of
-from ensemble_runtime.models.passes import size_of
-from ensemble_runtime.models.unchanged import UnfitError, check_unchanged
+from ensemble_runtime.models.compiling.export import exported, flattened, session_of
+from ensemble_runtime.models.compiling.rewrites import LARGEST
+from ensemble_runtime.models.compiling.shape_guard import MOST_SHAPES, guard_of
+from ensemble_runtime.models.compiling.unchanged import UnfitError, check_unchanged
+from ensemble_runtime.models.running.forward import size_of
 from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.tensors import Array, Tensors
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ensemble_runtime.models.compiled_operations import Operation, arguments_of, operations_of
+from ensemble_runtime.models.compiling.operations import Operation, arguments_of, operations_of
 
 # The square of a larger value is near the end of float32, where the two libraries overflow differently.
 LARGEST = 1e18

@@ -11,10 +11,10 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from ensemble_runtime.models.calling import named
-from ensemble_runtime.models.compiled_operations import first_unknown
-from ensemble_runtime.models.compiled_rewrites import rewrite
-from ensemble_runtime.models.formats.onnx import options_for
-from ensemble_runtime.models.unchanged import UnfitError
+from ensemble_runtime.models.compiling.operations import first_unknown
+from ensemble_runtime.models.compiling.rewrites import rewrite
+from ensemble_runtime.models.compiling.session_options import options_for
+from ensemble_runtime.models.compiling.unchanged import UnfitError
 from ensemble_runtime.signature import ANY, Signature
 from ensemble_runtime.tensors import Tensors
 

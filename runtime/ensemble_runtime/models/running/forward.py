@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from ensemble_runtime import metrics
 from ensemble_runtime.batching.rows import join, merge, take
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError
-from ensemble_runtime.models import watchdog
 from ensemble_runtime.models.calling import SignatureError, arrays
-from ensemble_runtime.models.format import Loaded
-from ensemble_runtime.models.scores import activated
+from ensemble_runtime.models.interface import Loaded
+from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.models.signatures.scores import activated
 from ensemble_runtime.signature import BATCH, Sizes, TensorType
 from ensemble_runtime.tensors import Tensors
 
@@ -44,7 +44,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
-class Passes:
+class CheckedForward:
     """Runs passes on the calling thread. Until `count` is called they are checks, which no metric shows."""
 
     def __init__(self, name: str, loaded: Loaded) -> None:

@@ -1,0 +1,1 @@
+"""`compile` on the CPU. Start with `compiled.py`."""

@@ -1,0 +1,1 @@
+"""What every torch format shares: the device, `precision` and `compile`. Start with `hosted.py`."""
