@@ -121,6 +121,14 @@ def test_the_form_and_the_curl_command_use_the_key_and_a_missing_member_shows(ta
     assert send(tab).startswith("x: ")
 
 
+def test_the_page_names_its_origin_for_a_server_behind_a_proxy(tab, ensemble):
+    log_in(tab, ensemble)
+    eventually(lambda: tab.text("#curl"))
+    send(tab)
+    sent = [e["params"]["request"] for e in tab.events if e.get("method") == "Network.requestWillBeSent"]
+    assert [r["headers"]["Ensemble-Page-Origin"] for r in sent if r["method"] == "POST"] == [ensemble.url]
+
+
 def test_a_model_without_replicas_shows_as_down(tab, ensemble):
     log_in(tab, ensemble)
     replicas = [ensemble.member(f"slow-{index}") for index in range(2)]

@@ -74,6 +74,24 @@ def test_a_client_with_no_proto_files_finds_every_service_and_calls_one(channel)
             assert call.code() == StatusCode.NOT_FOUND, method.name  # no model was named
 
 
+@pytest.mark.parametrize(
+    ("symbol", "found"),
+    [
+        (f"{INFERENCE}.ModelInfer", True),
+        ("grpc.health.v1.Health.Watch", True),
+        ("inference.ModelInferRequest", True),
+        (f"{INFERENCE}.Nothing", False),
+        ("nothing", False),
+        ("", False),
+    ],
+)
+def test_reflection_finds_the_file_of_a_method_or_a_message(channel, symbol, found):
+    request = ServerReflectionRequest(file_containing_symbol=symbol)
+    (reply,) = ServerReflectionStub(channel).ServerReflectionInfo(iter([request]))
+    assert bool(reply.file_descriptor_response.file_descriptor_proto) == found
+    assert reply.error_response.error_code == (0 if found else StatusCode.NOT_FOUND.value[0])
+
+
 def test_reflection_answers_under_its_v1_name_too(channel):
     call = channel.unary_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
     (reply,) = map(ServerReflectionResponse.FromString, call(LIST.SerializeToString()))

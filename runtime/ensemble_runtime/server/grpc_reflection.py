@@ -26,7 +26,7 @@ class Reflection:
         for service in services:
             _add_with_imports(pool, service.file)
             names.append(service.full_name)
-        self._servicer = reflection.aio.ReflectionServicer(names, pool=pool)
+        self._servicer = reflection.aio.ReflectionServicer(names, pool=_PoolWithMethods(pool))
 
     async def describe(self, context: Context, headers: Headers) -> None:
         async for response in self._servicer.ServerReflectionInfo(self._requests(context, headers), context):
@@ -39,6 +39,22 @@ class Reflection:
                 yield reflection_pb2.ServerReflectionRequest.FromString(data)
             except DecodeError:
                 raise InvalidError("the message is not a valid ServerReflectionRequest") from None
+
+
+class _PoolWithMethods:
+    """Protobuf's pool finds no file by the name of a method, as `grpcurl describe` asks it to."""
+
+    def __init__(self, pool: DescriptorPool) -> None:
+        self._pool: Any = pool
+
+    def FindFileContainingSymbol(self, name: str) -> Any:
+        try:
+            return self._pool.FindMethodByName(name).containing_service.file
+        except KeyError:
+            return self._pool.FindFileContainingSymbol(name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pool, name)
 
 
 def _add_with_imports(pool: DescriptorPool, file: FileDescriptor) -> None:
