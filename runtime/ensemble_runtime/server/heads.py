@@ -14,6 +14,7 @@ MOST_BYTES, _MOST_HEADERS = 8190, 128  # past aiohttp's limits, it is aiohttp th
 _NOT_PLAIN = frozenset(
     {"content-encoding", "expect", "proxy-connection", "sec-websocket-key1", "transfer-encoding", "upgrade"}
 )
+_TRAILING_SPACE = re.compile(rb"\r(?<=[ \t]\r)")
 _INFER = re.compile(rb"/v2/models/([a-z0-9.-]+)/infer")
 
 
@@ -44,13 +45,14 @@ def read_head(text: bytes) -> Head | None:
         parser.feed_data(text + END)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         return None
-    headers = {name.decode().lower(): value.decode("latin-1").rstrip(" \t") for name, value in fields.items()}
+    headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields.items()}
     if (
         (len(begun), len(whole), parser.get_http_version()) != (1, 1, "1.1")
         or headers.get("connection", "keep-alive").lower() != "keep-alive"
         or "host" not in headers
         # A header is repeated. aiohttp refuses some of those, and of the others it reads the first.
         or len(headers) != text.count(b"\r\n")
+        or _TRAILING_SPACE.search(text + END)  # which some releases of aiohttp strip, and some keep
         or len(headers) >= _MOST_HEADERS
         or not _NOT_PLAIN.isdisjoint(headers)
     ):
