@@ -202,3 +202,9 @@ def test_curl_needs_no_header_and_may_wait_for_100_continue(served):
             f"{served.model_url}/infer",
         ]
         assert json.loads(subprocess.check_output(command))["outputs"][0]["data"] == [2, 4, 6]
+
+
+def test_a_stream_asks_a_proxy_not_to_buffer_it(served):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}
+    reply = served.http.post(f"{served.model_url}/infer_stream", json={"inputs": [tensor]})
+    assert (reply.status_code, reply.headers["X-Accel-Buffering"]) == (200, "no")

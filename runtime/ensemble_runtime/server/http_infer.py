@@ -58,7 +58,9 @@ async def infer_stream(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> w
     """Each event or frame is a whole response. An error before the first has its own status."""
     request, charged = await _receive(pod.activity, endpoint, http)
     form = streams.FRAMES if streams.FRAMES in http.headers.get("Accept", "") else streams.EVENTS
-    events = web.StreamResponse(headers={"Content-Type": form, "Cache-Control": "no-cache"})
+    # Without the last of these, nginx may hold the events back until the stream ends.
+    headers = {"Content-Type": form, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    events = web.StreamResponse(headers=headers)
     try:
         async with contextlib.aclosing(endpoint.stream(request, http.headers)) as stream:
             async for response, _ in stream:
