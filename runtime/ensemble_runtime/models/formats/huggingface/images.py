@@ -37,6 +37,7 @@ class Images:
         self._processor = pretrained.image_processor
         self._mode = "L" if pretrained.channels == 1 else "RGB"
         self._most = _CPU_IMAGES if setup.device == "cpu" else limits.ROWS
+        self._cores = setup.cores if setup.device == "cpu" else None
         self._decoders = min(setup.threads, _MOST_DECODERS)
         self._map = ThreadPoolExecutor(self._decoders).map if self._decoders > 1 else map
 
@@ -52,11 +53,16 @@ class Images:
             by_shape.setdefault(image.shape, []).append(row)
         answers: dict[int, Array] = {}
         for rows in by_shape.values():
-            for start in range(0, len(rows), self._most):
-                some = rows[start : start + self._most]
+            while rows:
+                count = self._images_for_a_call()
+                some, rows = rows[:count], rows[count:]
                 (answer,) = host({"pixel_values": np.stack([pixels[row] for row in some])}).values()
                 answers.update(zip(some, answer, strict=True))
         return np.stack([answers[row] for row in range(len(files))])
+
+    def _images_for_a_call(self) -> int:
+        """Threads are borrowed between calls, so short calls get those of a busy model soon after it ends."""
+        return 1 if self._cores and self._cores.busy_instances > 1 else self._most
 
     def prepare(self, batches: list[list[bytes]], host: Host) -> None:
         host.prepare(list(map(self.dense, batches)))
