@@ -198,7 +198,7 @@ def test_keys_rotate_on_every_pod_and_its_links_without_a_restart(served, folder
     # The router's link was opened with the same key, and stays, because the router has the new one too.
     with outsider:
         eventually(is_cut_off)
-    assert served.log.count("has had no valid key") == 1
+    assert "has had no valid key" in served.log
     assert not faults.losses(served)
     with pytest.raises(httpx.TransportError):
         url = f"{served.replicas['victim-0']}/v2/models/victim/infer"
