@@ -6,14 +6,21 @@ A rule gives None if the output is shared, and raises MixedError if it is mixed.
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from ensemble_runtime.models.analysis.sizes import Shape, Size, quotient
 from ensemble_runtime.models.analysis.values import ALONG_ROWS, ROW_PLACE, MixedError, Rows, Value
 
+T = TypeVar("T")
+
 # An input, and for each of its axes the output's axis that it becomes, position by position.
 # None stands for an axis that the operation reduces, scans, shifts, indexes or contracts.
 Operand: TypeAlias = tuple[Value, Sequence[int | None]]
+
+
+def for_each(entry: T, names: str, domain: str = "") -> dict[str, T]:
+    """A part of a table of operations, in which these all have the same entry."""
+    return {f"{domain}.{name}" if domain else name: entry for name in names.split()}
 
 
 def followed(operands: Iterable[Operand], broadcasts: bool = True) -> Rows | None:

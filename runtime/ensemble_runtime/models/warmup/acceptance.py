@@ -39,20 +39,20 @@ class RefusedError(Exception):
     """The model takes none of the samples, which need not be a fault of its own."""
 
 
-def accepted(loaded: Loaded, signature: Signature, run: Run) -> Samples:
+def accepted(loaded: Loaded, run: Run) -> Samples:
     """Samples of which the model has taken a few rows."""
     why = "no input can be made up for it"
-    for samples in _candidates(loaded, signature):
+    for samples in _candidates(loaded):
         try:
             run(samples.make(min(FEW_ROWS, loaded.max_rows or FEW_ROWS)))
         except ServingError as error:
             why = str(error)
-            if isinstance(error, SignatureError) and not takes_unknown_bytes(signature):
+            if isinstance(error, SignatureError) and not takes_unknown_bytes(loaded.signature):
                 raise
         else:
             return samples
     # A model of one row at a time is served rightly where `maxBatchSize` is 1.
-    if not any(seconds_for_a_row(samples, run) for samples in _candidates(loaded, signature)):
+    if not any(seconds_for_a_row(samples, run) for samples in _candidates(loaded)):
         _refuse_if_broken(loaded, why)
     raise RefusedError(why)
 
@@ -79,7 +79,8 @@ def free_dims(tensors: tuple[TensorType, ...]) -> set[int | str]:
     return {dim for t in tensors for dim in t.shape if dim == ANY or isinstance(dim, str)} - {BATCH}
 
 
-def _candidates(loaded: Loaded, signature: Signature) -> Iterator[Samples]:
+def _candidates(loaded: Loaded) -> Iterator[Samples]:
+    signature = loaded.signature
     tried = []
     zeros = {tensor.name: 0 for tensor in _varying(signature) if tensor.datatype not in FLOATS}
     for highest in ({}, zeros):

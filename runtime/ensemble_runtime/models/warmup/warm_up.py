@@ -75,7 +75,7 @@ class _WarmUp:
                 self._check_rows(trial, self._tolerance)
             return Verdict(signature, trial.inputs)
         try:
-            samples = acceptance.accepted(loaded, signature, self._run)
+            samples = acceptance.accepted(loaded, self._run)
         except RefusedError as error:
             return self._unsampled(f"it refused sample inputs ({error})")
         seconds = acceptance.seconds_for_a_row(samples, self._run) or 0

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from ensemble_runtime.models.analysis.onnx.operation import Operation
 from ensemble_runtime.models.analysis.onnx.shapes import broadcast
+from ensemble_runtime.models.analysis.rules import for_each
 from ensemble_runtime.models.analysis.sizes import Size
 
 # Gives the shapes of the first outputs, with None for a size that is unknown.
@@ -45,22 +46,20 @@ def _fused_product(op: Operation) -> list[tuple[Size | None, ...]]:
     return [(*broadcast([left[:-2], right[:-2]]), left[-1 if op.attributes.get("transA") else -2], columns)]
 
 
-def _each(shapes: Shapes, domain: str, names: str) -> dict[str, Shapes]:
-    return {f"{domain}.{name}": shapes for name in names.split()}
-
-
 _ML, _RUNTIME = "ai.onnx.ml", "com.microsoft"
 
 EXTENSION_SHAPES: dict[str, Shapes] = {
-    **_each(_classifier, _ML, "LinearClassifier SVMClassifier TreeEnsembleClassifier"),
-    **_each(_regressor, _ML, "LinearRegressor SVMRegressor TreeEnsembleRegressor"),
-    **_each(lambda op: [op.first.shape], _ML, "Imputer Normalizer Scaler"),
-    **_each(lambda op: [(*op.first.shape, _count(op, "cats"))], _ML, "OneHotEncoder"),
-    **_each(_keeping(1), _ML, "FeatureVectorizer"),
-    **_each(_keeping(1), _RUNTIME, "FusedConv FusedGemm QGemm QLinearAveragePool QLinearGlobalAveragePool"),
-    **_each(_keeping(-1), _RUNTIME, "Attention MatMulNBits"),
-    **_each(lambda op: [op.first.shape] * 4, _RUNTIME, "SkipLayerNormalization"),
-    **_each(lambda op: [(*op.first.shape, None), op.first.shape[:1]], _RUNTIME, "EmbedLayerNormalization"),
+    **for_each(_classifier, "LinearClassifier SVMClassifier TreeEnsembleClassifier", _ML),
+    **for_each(_regressor, "LinearRegressor SVMRegressor TreeEnsembleRegressor", _ML),
+    **for_each(lambda op: [op.first.shape], "Imputer Normalizer Scaler", _ML),
+    **for_each(lambda op: [(*op.first.shape, _count(op, "cats"))], "OneHotEncoder", _ML),
+    **for_each(_keeping(1), "FeatureVectorizer", _ML),
+    **for_each(
+        _keeping(1), "FusedConv FusedGemm QGemm QLinearAveragePool QLinearGlobalAveragePool", _RUNTIME
+    ),
+    **for_each(_keeping(-1), "Attention MatMulNBits", _RUNTIME),
+    **for_each(lambda op: [op.first.shape] * 4, "SkipLayerNormalization", _RUNTIME),
+    **for_each(lambda op: [(*op.first.shape, None), op.first.shape[:1]], "EmbedLayerNormalization", _RUNTIME),
     "LayerNormalization": lambda op: [op.first.shape],  # onnxruntime had it before ONNX did
-    **_each(_fused_product, _RUNTIME, "FusedMatMul"),
+    **for_each(_fused_product, "FusedMatMul", _RUNTIME),
 }

@@ -6,6 +6,7 @@ from typing import TypeAlias
 from ensemble_runtime.models.analysis import rules
 from ensemble_runtime.models.analysis.onnx import shapes
 from ensemble_runtime.models.analysis.onnx.operation import Operation
+from ensemble_runtime.models.analysis.rules import for_each
 from ensemble_runtime.models.analysis.sizes import Shape, depends_on_rows
 from ensemble_runtime.models.analysis.values import (
     ALONG_ROWS,
@@ -240,14 +241,10 @@ def _fused_product(op: Operation, _: Shape) -> Rows | None:
     return rules.einsum(f"{left},{right}->...ij", op.tensors)
 
 
-def _each(rule: Rule, names: str, domain: str = "") -> dict[str, Rule]:
-    return {f"{domain}.{name}".removeprefix("."): rule for name in names.split()}
-
-
 # These only move or copy elements, so indices stay indices.
 MOVES = {
-    **_each(_reshape, "Flatten Reshape Squeeze Unsqueeze"),
-    **_each(_expand, "Expand Tile"),
+    **for_each(_reshape, "Flatten Reshape Squeeze Unsqueeze"),
+    **for_each(_expand, "Expand Tile"),
     "Identity": _like_first,
     "Transpose": _transpose,
 }
@@ -257,7 +254,7 @@ COPIES = ("Expand", "Tile", "ConstantOfShape")
 
 RULES: dict[str, Rule] = {
     **MOVES,
-    **_each(
+    **for_each(
         elementwise,
         """Abs Acos Acosh Add And Asin Asinh Atan Atanh Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr
         BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater
@@ -265,26 +262,26 @@ RULES: dict[str, Rule] = {
         Mod Mul Neg Not Or Pow PRelu RandomNormalLike RandomUniformLike Reciprocal Relu Round Selu Shrink
         Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor""",
     ),
-    **_each(
+    **for_each(
         _reduce,
         """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
         ReduceSum ReduceSumSquare""",
     ),
-    **_each(_along_axis(0), "ArgMax ArgMin Split"),
-    **_each(_along_axis(-1), "LpNormalization TopK"),
-    **_each(_all_along_axis, "Concat Scatter ScatterElements"),
-    **_each(_softmax, "Hardmax LogSoftmax Softmax"),
-    **_each(lambda op, _: _from_axis(op, default=-1), "LayerNormalization RMSNormalization"),
-    **_each(
+    **for_each(_along_axis(0), "ArgMax ArgMin Split"),
+    **for_each(_along_axis(-1), "LpNormalization TopK"),
+    **for_each(_all_along_axis, "Concat Scatter ScatterElements"),
+    **for_each(_softmax, "Hardmax LogSoftmax Softmax"),
+    **for_each(lambda op, _: _from_axis(op, default=-1), "LayerNormalization RMSNormalization"),
+    **for_each(
         _per_sample(),
         """AveragePool Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
         GlobalMaxPool GroupNormalization InstanceNormalization LpPool LRN Multinomial QLinearConv
         SpaceToDepth STFT""",
     ),
-    **_each(_resize, "Resize Upsample"),
-    **_each(_quantize, "DequantizeLinear QuantizeLinear"),
-    **_each(_product(right_place=1), "MatMul MatMulInteger"),
-    **_each(_recurrent, "GRU LSTM RNN"),
+    **for_each(_resize, "Resize Upsample"),
+    **for_each(_quantize, "DequantizeLinear QuantizeLinear"),
+    **for_each(_product(right_place=1), "MatMul MatMulInteger"),
+    **for_each(_recurrent, "GRU LSTM RNN"),
     "Attention": _attention,
     "BatchNormalization": _batch_norm,
     "CastLike": _like_first,
@@ -305,8 +302,8 @@ RULES: dict[str, Rule] = {
     "ScatterND": _scatter_nd,
     "Slice": _slice,
     "Trilu": _on_last(2),
-    **_each(elementwise, "Binarizer CategoryMapper LabelEncoder", "ai.onnx.ml"),
-    **_each(
+    **for_each(elementwise, "Binarizer CategoryMapper LabelEncoder", "ai.onnx.ml"),
+    **for_each(
         _tabular,
         """FeatureVectorizer Imputer LinearClassifier LinearRegressor Normalizer Scaler SVMClassifier
         SVMRegressor TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor""",
@@ -314,12 +311,12 @@ RULES: dict[str, Rule] = {
     ),
     "ai.onnx.ml.ArrayFeatureExtractor": _features,
     "ai.onnx.ml.OneHotEncoder": _like_first,
-    **_each(
+    **for_each(
         elementwise,
         "BiasGelu FastGelu Gelu QLinearAdd QLinearLeakyRelu QLinearMul QLinearSigmoid QuickGelu",
         "com.microsoft",
     ),
-    **_each(_per_sample(), "QLinearAveragePool QLinearGlobalAveragePool", "com.microsoft"),
+    **for_each(_per_sample(), "QLinearAveragePool QLinearGlobalAveragePool", "com.microsoft"),
     "com.microsoft.Attention": _fused_layer(0, 3, 5),
     "com.microsoft.EmbedLayerNormalization": _fused_layer(0, 1, 7, 8),
     "com.microsoft.FusedConv": _fused_layer(0, 3),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ensemble_runtime.models.analysis import rules
+from ensemble_runtime.models.analysis.rules import for_each
 from ensemble_runtime.models.analysis.sizes import Shape, Size, depends_on_rows, quotient
 from ensemble_runtime.models.analysis.values import (
     ALONG_ROWS,
@@ -295,10 +296,6 @@ def is_squeezed(op: Operation) -> bool:
     return bool(free)
 
 
-def _each(rule: Rule, names: str) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), rule)
-
-
 def _for_dimensions(names: str, channels: int = 0) -> dict[str, Rule]:
     """Layers that come in forms for one, two and three dimensions."""
     return {name.format(d): _on_last(d + channels) for name in names.split() for d in (1, 2, 3)}
@@ -306,19 +303,19 @@ def _for_dimensions(names: str, channels: int = 0) -> dict[str, Rule]:
 
 # These only move or copy elements, so indices stay indices.
 MOVES = {
-    **_each(_like_first, "alias clone contiguous detach lift_fresh_copy to _to_copy"),
-    **_each(
+    **for_each(_like_first, "alias clone contiguous detach lift_fresh_copy to _to_copy"),
+    **for_each(
         _reshape, "view _unsafe_view view_as reshape reshape_as flatten unflatten squeeze unsqueeze ravel"
     ),
-    **_each(_expand, "expand expand_as broadcast_to repeat tile"),
-    **_each(_permute, "permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis"),
+    **for_each(_expand, "expand expand_as broadcast_to repeat tile"),
+    **for_each(_permute, "permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis"),
     "slice": _slice,
 }
 
 # These can make rows out of what is shared, such as by making one copy for each.
 COPIES = {
-    **_each(_expand, "expand expand_as broadcast_to repeat tile"),
-    **_each(_fill, "empty full ones zeros new_empty new_full new_ones new_zeros rand randn randint"),
+    **for_each(_expand, "expand expand_as broadcast_to repeat tile"),
+    **for_each(_fill, "empty full ones zeros new_empty new_full new_ones new_zeros rand randn randint"),
     "arange": _arange,
 }
 
@@ -326,7 +323,7 @@ COPIES = {
 RULES: dict[str, Rule] = {
     **MOVES,
     **COPIES,
-    **_each(
+    **for_each(
         elementwise,
         """__and__ __or__ __xor__ __iand__ __ior__ __ixor__ absolute alpha_dropout bernoulli
         broadcast_tensors celu clip copy divide dropout elu exponential fake_quantize_per_tensor_affine
@@ -335,11 +332,11 @@ RULES: dict[str, Rule] = {
         normal not_equal poisson relu6 rrelu rsub selu silu softplus softshrink special_expit square
         subtract threshold true_divide uniform where zero quantize_per_tensor dequantize_per_tensor""",
     ),
-    **_each(
+    **for_each(
         _like_first, "type_as empty_like full_like ones_like zeros_like rand_like randn_like randint_like"
     ),
-    **_each(_like_first, "real imag view_as_real view_as_complex"),
-    **_each(
+    **for_each(_like_first, "real imag view_as_real view_as_complex"),
+    **for_each(
         _along_dims,
         """all amax amin aminmax any argmax argmin count_nonzero kthvalue linalg_norm linalg_vector_norm
         logsumexp max mean median min mode nanmean nanmedian nansum norm prod std std_mean sum var
@@ -349,39 +346,39 @@ RULES: dict[str, Rule] = {
         scatter scatter_add scatter_reduce repeat_interleave fft_fft fft_ifft fft_rfft fft_irfft fft_fft2
         fft_ifft2 fft_rfft2 fft_irfft2""",
     ),
-    **_each(_on_last(0), "one_hot bucketize"),
-    **_each(_on_last(1), "linear multinomial stft"),
-    **_each(_on_last(1, inputs=2), "bilinear pairwise_distance gru_cell"),
-    **_each(_on_last(1, inputs=3), "lstm_cell"),
-    **_each(_on_last(2), "col2im tril triu"),
-    **_each(_on_last(2, inputs=2), "max_unpool2d"),
-    **_each(_on_last(3), "pixel_shuffle pixel_unshuffle im2col"),
-    **_each(_on_last(3, inputs=2), "grid_sampler_2d"),
+    **for_each(_on_last(0), "one_hot bucketize"),
+    **for_each(_on_last(1), "linear multinomial stft"),
+    **for_each(_on_last(1, inputs=2), "bilinear pairwise_distance gru_cell"),
+    **for_each(_on_last(1, inputs=3), "lstm_cell"),
+    **for_each(_on_last(2), "col2im tril triu"),
+    **for_each(_on_last(2, inputs=2), "max_unpool2d"),
+    **for_each(_on_last(3), "pixel_shuffle pixel_unshuffle im2col"),
+    **for_each(_on_last(3, inputs=2), "grid_sampler_2d"),
     **_for_dimensions("conv{}d conv_transpose{}d", channels=1),
     **_for_dimensions(
         """avg_pool{}d max_pool{}d max_pool{}d_with_indices adaptive_avg_pool{}d _adaptive_avg_pool{}d
         adaptive_max_pool{}d upsample_nearest{}d _upsample_nearest_exact{}d"""
     ),
-    **_each(
+    **for_each(
         _per_sample,
         """affine_grid_generator convolution _convolution group_norm native_group_norm instance_norm
         channel_shuffle feature_dropout upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa
         upsample_bicubic2d _upsample_bicubic2d_aa upsample_trilinear3d""",
     ),
-    **_each(_layer_norm, "layer_norm native_layer_norm rms_norm"),
-    **_each(_batch_norm, "batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"),
-    **_each(_per_channel, "prelu fake_quantize_per_channel_affine"),
-    **_each(
+    **for_each(_layer_norm, "layer_norm native_layer_norm rms_norm"),
+    **for_each(_batch_norm, "batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training"),
+    **for_each(_per_channel, "prelu fake_quantize_per_channel_affine"),
+    **for_each(
         _pad, "pad constant_pad_nd reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d"
     ),
-    **_each(_product, "matmul mm bmm mv addmm addmv baddbmm"),
-    **_each(_einsum, "einsum outer"),
-    **_each(_distances, "cdist _cdist_forward"),
-    **_each(_recurrent, "lstm gru rnn_tanh rnn_relu"),
-    **_each(_gather, "gather take_along_dim"),
+    **for_each(_product, "matmul mm bmm mv addmm addmv baddbmm"),
+    **for_each(_einsum, "einsum outer"),
+    **for_each(_distances, "cdist _cdist_forward"),
+    **for_each(_recurrent, "lstm gru rnn_tanh rnn_relu"),
+    **for_each(_gather, "gather take_along_dim"),
     "grid_sampler": lambda op: rules.layer(op.tensors, 1, inputs=2),
     "scaled_dot_product_attention": _attention,
-    **_each(_embedding_bag, "embedding_bag _embedding_bag _embedding_bag_forward_only"),
+    **for_each(_embedding_bag, "embedding_bag _embedding_bag _embedding_bag_forward_only"),
     "embedding": _embedding,
     "index": _index,
     "index_put": _index_put,
