@@ -2,7 +2,7 @@
 
 import re
 
-from ensemble_runtime.server.outline import Box
+from ensemble_runtime.server.metadata.outline import Box
 from ensemble_runtime.spec.wiring import source_of
 
 # By whether a line leaves the cell upwards, downwards, to the left and to the right.

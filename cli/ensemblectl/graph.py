@@ -14,7 +14,7 @@ def graph(file: Path, mermaid: bool, name: str | None) -> None:
 
     Each step stands below all that it reads. Nothing is downloaded or loaded.
     """
-    from ensemble_runtime.server.outline import outline
+    from ensemble_runtime.server.metadata.outline import outline
     from ensemble_runtime.spec.manifest import read_manifest
     from ensemblectl import drawing
     from ensemblectl.local.serve import chosen

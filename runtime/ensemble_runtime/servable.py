@@ -48,8 +48,8 @@ class Servable(Protocol):
         """The most rows that one pass takes."""
 
     @property
-    def passes(self) -> int:
-        """How many passes it takes at once to keep it busy."""
+    def max_in_flight(self) -> int:
+        """How many calls must be in flight to keep it busy."""
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         """Start the work. A ServingError is raised here or by the answer; cancelling that abandons it.

@@ -24,9 +24,9 @@ def double(x):
 
 
 class Stub:
-    def __init__(self, function=double, signature=ROWS, max_rows=4, passes=1, seconds=1.0):
+    def __init__(self, function=double, signature=ROWS, max_rows=4, instances=1, seconds=1.0):
         self.function, self.signature, self.seconds = function, signature, seconds
-        self.max_rows, self.passes = max_rows, passes
+        self.max_rows, self.max_in_flight = max_rows, instances
         self.seen, self.calls, self.cancelled = [], [], 0
 
     def infer(self, inputs, call):

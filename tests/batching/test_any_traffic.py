@@ -35,13 +35,13 @@ def layout(*dims):
     y=layout("batch", "length", 2),
     padded=st.booleans(),
     limit=st.integers(1, 8),
-    passes=st.integers(1, 3),
+    instances=st.integers(1, 3),
     delay=st.sampled_from([0, 0.5]),
     nested=st.booleans(),
     traffic=st.lists(requests, min_size=1, max_size=12),
 )
 def test_every_caller_gets_its_solo_answer_and_no_pass_exceeds_the_limit(
-    x, mask, y, padded, limit, passes, delay, nested, traffic
+    x, mask, y, padded, limit, instances, delay, nested, traffic
 ):
     signature = Signature(
         (
@@ -85,7 +85,7 @@ def test_every_caller_gets_its_solo_answer_and_no_pass_exceeds_the_limit(
                 np.testing.assert_array_equal(answer[name], expected, strict=True)
 
     async def scenario():
-        front = batcher(model := Stub(function, signature, limit, passes), delay=delay)
+        front = batcher(model := Stub(function, signature, limit, instances), delay=delay)
         front = batcher(front) if nested else front
         await asyncio.gather(*(send(front, request) for request in traffic))
         assert all(1 <= inputs["x"].shape[x.index("batch")] <= limit for inputs in model.seen)

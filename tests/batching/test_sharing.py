@@ -21,7 +21,7 @@ async def test_an_idle_model_takes_a_call_at_once_and_batches_grow_while_it_is_b
 
 
 async def test_an_oversize_request_is_sliced_and_comes_back_whole_and_in_order():
-    front = batcher(model := Stub(passes=2))
+    front = batcher(model := Stub(instances=2))
     assert await results(ask(front, range(10))) == [list(range(0, 20, 2))]
     assert [len(batch) for batch in model.batches] == [4, 4, 2]
 

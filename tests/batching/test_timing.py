@@ -36,7 +36,7 @@ async def test_a_preferred_size_ends_the_wait_and_is_kept_to(looptime):
 
 
 async def test_instances_run_their_passes_at_once(looptime):
-    await results(ask(batcher(Stub(passes=3)), range(12)))
+    await results(ask(batcher(Stub(instances=3)), range(12)))
     assert looptime == 1
 
 
@@ -130,7 +130,7 @@ async def test_a_batch_from_further_out_skips_an_empty_queue_until_one_waits_for
 
 
 async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
-    front = Batcher("stub", model := Stub(passes=2), Policy(), ahead=True)
+    front = Batcher("stub", model := Stub(instances=2), Policy(), ahead=True)
     await ask(front, [0])
     answers = []
     for index in range(1, 6):
@@ -141,7 +141,7 @@ async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
 
 
 async def test_a_batch_does_not_wait_long_behind_a_pass_that_is_stuck(looptime):
-    front = Batcher("stub", model := Stub(passes=2), Policy(), ahead=True)
+    front = Batcher("stub", model := Stub(instances=2), Policy(), ahead=True)
     await ask(front, [0])
     model.seconds, stuck = 500, ask(front, [1])
     await asyncio.sleep(0.1)
@@ -163,7 +163,7 @@ async def test_a_batch_does_not_wait_long_behind_a_pass_that_is_stuck(looptime):
 async def test_a_backlog_for_a_quick_model_crosses_a_link_several_passes_at_a_time(
     row_seconds, policy, sizes
 ):
-    front = Batcher("stub", model := Timed(row_seconds, passes=2), Policy(**policy), ahead=True)
+    front = Batcher("stub", model := Timed(row_seconds, instances=2), Policy(**policy), ahead=True)
     await ask(front, range(40))
     model.seen.clear()
     assert await results(ask(front, range(40))) == [list(range(0, 80, 2))]
@@ -171,7 +171,7 @@ async def test_a_backlog_for_a_quick_model_crosses_a_link_several_passes_at_a_ti
 
 
 async def test_a_door_sends_no_more_at_a_time_than_its_slowest_model_takes():
-    models = [Timed(0.00024, passes=2), Timed(0.00024, passes=2)]
+    models = [Timed(0.00024, instances=2), Timed(0.00024, instances=2)]
     links = [Batcher("stub", model, Policy(), ahead=True) for model in models]
     door = Batcher("door", graph := Stub(), Policy(), ahead=True, behind=links)
     for row_seconds, largest in ((0.00024, 16), (0.01, 4)):
@@ -187,7 +187,7 @@ async def test_a_door_sends_no_more_at_a_time_than_its_slowest_model_takes():
 async def test_no_batch_is_stretched_where_it_might_be_slow_or_fill_a_queue(cause):
     ragged = Signature(*[(TensorType(name, "FP32", ("batch", "length")),) for name in "xy"])
     rows = np.ones((40, 1) if "length" in cause else 40)
-    model = Timed(0.0001, passes=2, signature=ragged if "length" in cause else ROWS)
+    model = Timed(0.0001, instances=2, signature=ragged if "length" in cause else ROWS)
     front = Batcher("stub", model, Policy(), ahead=True)
     await ask(front, rows)
     if cause == "one slow row":

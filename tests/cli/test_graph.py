@@ -4,7 +4,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from ensemble_runtime.server.outline import Box
+from ensemble_runtime.server.metadata.outline import Box
 from ensemblectl import drawing
 from ensemblectl.main import main
 from tests.serving import service

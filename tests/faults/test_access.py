@@ -15,8 +15,8 @@ from benchmarks.chaos.load import body_of, model
 from benchmarks.chaos.subject import Order
 from benchmarks.chaos.watch import processes
 from ensemble_runtime.errors import UnauthorizedError
-from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames
+from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.server import logs
 from tests.faults.sockets import connect, read_to_end
 from tests.serving import eventually, serve, service

@@ -24,7 +24,7 @@ class Ahead:
 
     def __init__(self, inner, passes):
         self.signature, self.max_rows, self.infer = inner.signature, inner.max_rows, inner.infer
-        self.passes = passes
+        self.max_in_flight = passes
 
 
 @pytest.mark.looptime

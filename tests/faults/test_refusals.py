@@ -18,7 +18,7 @@ from ensemble_runtime.errors import (
     TooLateError,
     UnavailableError,
 )
-from ensemble_runtime.server.bundles import Bundler
+from ensemble_runtime.server.http.bundles import Bundler
 from tests.batching.stubs import ask
 from tests.faults.test_overload import Ahead
 from tests.graph import graphs

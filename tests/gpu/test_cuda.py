@@ -73,7 +73,7 @@ async def test_each_instance_has_a_stream_and_pinned_copies_overlap_compute(serv
         first = run(runner, x=x[:1])  # shorter, so that the instances fall out of step
         answers = await asyncio.gather(*(run(runner, x=x) for _ in range(6)), first)
     np.testing.assert_array_equal(answers[0]["y"], x + 1)
-    assert len(streams - {torch.cuda.default_stream()}) == runner.passes == 2
+    assert len(streams - {torch.cuda.default_stream()}) == runner.max_in_flight == 2
     copies = [event for event in profile.events() if event.name.startswith("Memcpy")]
     kernels = [event.time_range for event in profile.events() if "spin_kernel" in event.name]
     assert all("Pinned" in copy.name for copy in copies)

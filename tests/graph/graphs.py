@@ -12,7 +12,7 @@ from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.wiring import steps_of

@@ -25,7 +25,7 @@ def detector():
 
 async def test_crops_of_different_requests_share_passes_and_return_in_order():
     finder, classifier = detector(), model(lambda x: -x, max_rows=4, seconds=1)
-    finder.passes = 2
+    finder.max_in_flight = 2
     endpoint = build(CHAIN, a=finder, b=classifier)
     three, six = await asyncio.gather(only(endpoint, [3, 10]), only(endpoint, [6, 20]))
     assert three[:, 0].tolist() == [-10, -11, -12]

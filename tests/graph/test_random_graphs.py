@@ -61,7 +61,7 @@ class Case:
             f"y FP64 {dim} 2",
             seconds=chance.choice([0, 0.01, 0.1]),
             max_rows=chance.randint(1, 6),
-            passes=chance.randint(1, 3),
+            instances=chance.randint(1, 3),
         )
         inputs = {"p": chance.choice(self.readable), "q": chance.choice(self.readable), "tag": "request.tag"}
         return self.add(model=f"m{number}", inputs=inputs, **fields)

@@ -96,7 +96,7 @@ async def test_a_slice_that_fails_ends_the_stream_and_its_other_slices():
             raise ValueError("too large")
         return x
 
-    a = model(picky, max_rows=2, seconds=1, passes=3)
+    a = model(picky, max_rows=2, seconds=1, instances=3)
     async with nothing_left():
         with pytest.raises(ModelError, match="step 'a': too large"):
             await messages(build(ALONE, a=a), ROWS)

@@ -6,11 +6,11 @@ import contextlib
 import numpy as np
 from aiohttp import web
 
-from ensemble_runtime.activity import Activity
-from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.host import Host
 from ensemble_runtime.link.pool import LinkedModel, Pool
+from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Call
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.spec.placement import Link

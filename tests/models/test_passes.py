@@ -117,7 +117,7 @@ async def test_instances_run_at_the_same_time(serving):
     everyone = threading.Barrier(3, timeout=10)
     shapes = {"inputs": {"x": "INT64 1"}, "outputs": {"y": "INT64 1"}}
     runner = await serving(lambda x: [everyone.wait()], instances=3, **shapes)
-    answers = await asyncio.gather(*(run(runner, x=[0]) for _ in range(runner.passes)))
+    answers = await asyncio.gather(*(run(runner, x=[0]) for _ in range(runner.max_in_flight)))
     assert sorted(answer["y"].item() for answer in answers) == [0, 1, 2]
 
 

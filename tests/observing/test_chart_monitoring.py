@@ -14,7 +14,7 @@ import yaml
 from click.testing import CliRunner
 
 from ensemble_operator import metrics as operator_metrics
-from ensemble_runtime import metrics
+from ensemble_runtime.observability import metrics
 from ensemblectl.main import main
 from tests.observing.load import calling, paused
 from tests.observing.prometheus import job, prometheus
@@ -26,7 +26,9 @@ SAME = "def predict(x):\n    assert x.min() >= 0\n    return x"
 CONTRARY = "def predict(x):\n    return x[:, ::-1] / 2"
 SLOW = "import time\ndef predict(x):\n    time.sleep(0.05)\n    return x"
 # There is no GPU to measure here, so this model reports a figure itself.
-ON_A_GPU = f"from ensemble_runtime import metrics\nmetrics.GPU_MEMORY.labels('cuda:0').set(4096)\n{SAME}"
+ON_A_GPU = f"""from ensemble_runtime.observability import metrics
+metrics.GPU_MEMORY.labels("cuda:0").set(4096)
+{SAME}"""
 LENGTHS = {"x": "FP32 batch length"}, {"y": "FP32 batch length"}
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ensemble_runtime.server.page.live import Window
+from ensemble_runtime.server.http.page.live import Window
 
 ROWS = "ensemble_batch_rows_sum", frozenset({("model", "m")})
 

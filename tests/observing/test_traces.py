@@ -150,7 +150,7 @@ def test_with_tracing_off_nothing_of_it_is_imported():
 )
 def test_tracing_stays_off_where_it_is_disabled_or_cannot_work(setting, prelude, said):
     script = f"""import sys; {prelude}
-from ensemble_runtime import tracing
+from ensemble_runtime.observability import tracing
 tracing.configure("s", "p")
 assert tracing.accept("s", {{}}) is None and not sys.modules.get("opentelemetry")"""
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", **setting}

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from ensemble_operator.measuring import Reading
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.server import http
+from ensemble_runtime.server.http import routes as http
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.placement import config_of, pods_of

@@ -14,7 +14,7 @@ from ensemble_operator.measuring import Reading, loads_of
 from ensemble_operator.objects import Key
 from ensemble_operator.observed import Observed
 from ensemble_operator.scaling import Load, Replicas, advise
-from ensemble_runtime import metrics
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.placement import pods_of
 from ensemble_runtime.spec.pod import Autoscaling

@@ -17,7 +17,7 @@ from ensemble_runtime.errors import (
     as_serving_error,
 )
 from ensemble_runtime.protocol import rest
-from ensemble_runtime.server.bundles import Bundler
+from ensemble_runtime.server.http.bundles import Bundler
 from ensemble_runtime.tensors import strings
 from tests.faults.sockets import connect
 from tests.graph.graphs import build, call, model, nothing_left, now, request, tensor

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ensemble_runtime.server.grpc_company import Company
+from ensemble_runtime.server.grpc.company import Company
 
 pytestmark = pytest.mark.looptime
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ensemble_runtime.errors import DeadlineError
+from ensemble_runtime.requests.deadlines import Deadlines
 from ensemble_runtime.servable import Call
-from ensemble_runtime.server.deadlines import Deadlines
 from tests.faults.sockets import connect, read_to_end
 from tests.serving import python_model, serve, service
 

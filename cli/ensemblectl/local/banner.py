@@ -4,7 +4,7 @@ import json
 import shlex
 
 from ensemble_runtime.link.upgrade import address
-from ensemble_runtime.server.page.example import example_data, is_image
+from ensemble_runtime.server.http.page.example import example_data, is_image
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 from ensemblectl.drawing import printable

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from ensemble_runtime import tracing
 from ensemble_runtime.batching import padding, rows
 from ensemble_runtime.batching.policy import Waiting
+from ensemble_runtime.observability import tracing
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from ensemble_runtime import metrics, tracing
 from ensemble_runtime.batching import rows
 from ensemble_runtime.batching.batch import Batch, Entry
 from ensemble_runtime.batching.flow import Flow
@@ -26,6 +25,7 @@ from ensemble_runtime.errors import (
     UnavailableError,
     as_serving_error,
 )
+from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.servable import Answer, Call, Servable
 from ensemble_runtime.tensors import Tensors
 
@@ -56,9 +56,9 @@ class Batcher:
         metrics.QUEUED_ROWS.labels(name).set_function(lambda: self._queue.rows)
 
     @property
-    def passes(self) -> int:
+    def max_in_flight(self) -> int:
         """Two for each instance, so that it starts the second with no turn of this loop in between."""
-        return self._inner.passes * (1 if self._ahead else 2)
+        return self._inner.max_in_flight * (1 if self._ahead else 2)
 
     @property
     def is_empty(self) -> bool:
@@ -110,7 +110,7 @@ class Batcher:
         """A batch that was gathered further out has no use for an empty queue."""
         fits = layout.rows <= self.max_rows or layout.rows <= self.max_rows * self.flow.stretch
         plain = layout.rows > 0 and fits and not (self.policy.delay or call.span)
-        return plain and not (self._queue.rows or self._again) and len(self._running) < self.passes
+        return plain and not (self._queue.rows or self._again) and len(self._running) < self.max_in_flight
 
     def _go_straight(self, inputs: Tensors, count: int, call: Call) -> Answer:
         self._waits.observe(0)

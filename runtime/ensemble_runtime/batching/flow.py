@@ -71,7 +71,7 @@ class Flow:
 
     def depth(self) -> int:
         """How many passes to keep in flight. None is sent ahead that would end after its deadline."""
-        passes = self._inner.passes
+        passes = self._inner.max_in_flight
         self.at_once = max(passes // 2, 1) if self._ahead else passes
         if not self._inner.signature.batched:  # its calls gain nothing by waiting here
             passes *= self.pace.at_a_stretch

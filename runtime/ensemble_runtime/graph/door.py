@@ -26,7 +26,7 @@ def with_door(graph: Graph) -> Servable:
     queues = [model for model in models if isinstance(model, Batcher)]
     limit = min(queue.policy.max_queued_rows for queue in queues)
     # The door's own batches must never fill a model's queue, or a lone request would be refused.
-    if limit < _GROWTH * graph.passes * graph.max_rows:
+    if limit < _GROWTH * graph.max_in_flight * graph.max_rows:
         return graph
     if any(model.signature.padded_dims for model in models):
         if not _pad_alike(plan):

@@ -25,9 +25,9 @@ class Graph:
         self._route = lru_cache(256)(partial(route_of, plan))
 
     @property
-    def passes(self) -> int:
+    def max_in_flight(self) -> int:
         """Enough to keep every stage busy."""
-        return max(self._depth * max([model.passes for model in self._models], default=0), 1)
+        return max(self._depth * max([model.max_in_flight for model in self._models], default=0), 1)
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from ensemble_runtime import metrics
 from ensemble_runtime.errors import DeadlineError, ServingError, UnavailableError
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.nodes import CombineNode, Partial, Result
 from ensemble_runtime.graph.watch import Watch
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.servable import Call
 from ensemble_runtime.tensors import Array, Tensors
 

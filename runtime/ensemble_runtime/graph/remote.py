@@ -8,7 +8,6 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from ensemble_runtime import tracing
 from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
@@ -18,6 +17,7 @@ from ensemble_runtime.errors import (
     ServingError,
     UnavailableError,
 )
+from ensemble_runtime.observability import tracing
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
 from ensemble_runtime.scalars import Scalar
@@ -57,7 +57,7 @@ class _Metadata(msgspec.Struct):
 
 
 class RemoteModel:
-    max_rows, passes = 1, 256
+    max_rows, max_in_flight = 1, 256
 
     def __init__(
         self, session: aiohttp.ClientSession, remote: Remote, signature: Signature, binary: bool

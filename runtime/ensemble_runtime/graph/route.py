@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ensemble_runtime import metrics
 from ensemble_runtime.graph.admission import NeededQueue, needed_queues
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.graph.watch import Watch
-from ensemble_runtime.histogram import Series
+from ensemble_runtime.observability import metrics
+from ensemble_runtime.observability.histogram import Series
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Tensors, scalar
 

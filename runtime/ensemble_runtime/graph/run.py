@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from ensemble_runtime import metrics, tracing
 from ensemble_runtime.errors import (
     DeadlineError,
     OverloadedError,
@@ -28,6 +27,7 @@ from ensemble_runtime.graph.members import gather, required
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Partial, Result
 from ensemble_runtime.graph.route import Route
 from ensemble_runtime.graph.stream import stream_rows
+from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Array, Tensors

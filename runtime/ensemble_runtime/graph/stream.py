@@ -25,7 +25,7 @@ async def stream_rows(
     kept: dict[int, Tensors] = {}
     try:
         while starts or pending:
-            while starts and len(pending) < model.passes:
+            while starts and len(pending) < model.max_in_flight:
                 part = rows.take(signature.inputs, inputs, starts[-1], starts[-1] + model.max_rows)
                 try:
                     answer = model.infer(

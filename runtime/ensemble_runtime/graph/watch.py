@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from ensemble_runtime import metrics
 from ensemble_runtime.graph.axes import has_columns
 from ensemble_runtime.graph.nodes import CombineNode, Joint
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.tensors import FLOATS, Array
 
 # Comparing costs about as much as combining, and a sample tells the same.

@@ -30,7 +30,7 @@ class Offer(msgspec.Struct, frozen=True):
     digest: str
     signature: Signature
     max_rows: int
-    passes: int
+    instances: int = msgspec.field(name="passes")
 
 
 class Hello(_Message):

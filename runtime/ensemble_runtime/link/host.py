@@ -9,13 +9,13 @@ from functools import partial
 
 from aiohttp import web
 
-from ensemble_runtime import tracing
-from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import NotFoundError, as_serving_error
-from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.observability import tracing
+from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Answer, Call, Servable
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ class Host:
         seen.clear()
         seen.update(running)
         return frames.Beat(
-            tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.passes)
+            tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.instances)
         )
 
     def _receive(

@@ -5,12 +5,12 @@ import logging
 import socket
 from collections.abc import Callable
 
-from ensemble_runtime import metrics
 from ensemble_runtime.errors import InvalidError, UnauthorizedError, UnavailableError
-from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.link.replica import Replica
+from ensemble_runtime.observability import metrics
+from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.signature import BATCH
 from ensemble_runtime.spec.placement import Link
@@ -146,9 +146,9 @@ class LinkedModel:
         )
 
     @property
-    def passes(self) -> int:
+    def max_in_flight(self) -> int:
         """Two for each instance, so that its next batch crosses the network while it computes."""
-        return 2 * self._offer.passes * max(1, len(self._pool.active))
+        return 2 * self._offer.instances * max(1, len(self._pool.active))
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         rows = inputs[self._rows[0]].shape[self._rows[1]] if self._rows else 1

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 from functools import partial
 
-from ensemble_runtime import tracing
 from ensemble_runtime.errors import BY_NAME, BY_STATUS, ModelError, UnavailableError
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Channel
+from ensemble_runtime.observability import tracing
 from ensemble_runtime.servable import Answer, Call
 from ensemble_runtime.tensors import Tensors
 

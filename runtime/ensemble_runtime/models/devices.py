@@ -10,8 +10,8 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from ensemble_runtime import metrics
 from ensemble_runtime.errors import LoadError
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.placement import PodConfig
 

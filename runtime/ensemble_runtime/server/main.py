@@ -16,9 +16,10 @@ from typing import NoReturn
 
 import uvloop
 
-from ensemble_runtime import tracing
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.server import http, logs
+from ensemble_runtime.observability import tracing
+from ensemble_runtime.server import logs
+from ensemble_runtime.server.http import routes
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.spec.placement import PodConfig
 
@@ -81,9 +82,10 @@ async def _serve(config: PodConfig, started: Callable[[Pod], None], late: bool) 
     async def open_ports() -> None:
         if late:
             await pod.started.wait()
-        await ports.enter_async_context(http.listening(pod))
+        await ports.enter_async_context(routes.listening(pod))
         if config.spec and config.grpc_port is not None:
-            from ensemble_runtime.server import grpc_server  # 10 MB that a model pod does without
+            # Imported here, because it takes 10 MB that a model pod does without.
+            from ensemble_runtime.server.grpc import server as grpc_server
 
             finishers.append(await servers.enter_async_context(grpc_server.listening(pod)))
         await pod.started.wait()

@@ -7,21 +7,21 @@ from collections.abc import Mapping
 
 import aiohttp
 
-from ensemble_runtime import metrics
-from ensemble_runtime.activity import Activity
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
-from ensemble_runtime.keys import Keys
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.host import Host
 from ensemble_runtime.link.pool import LinkedModel, Pool
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.protocol.rest import VERSION
+from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Servable
-from ensemble_runtime.server.endpoint import Endpoint
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.model import Batching
 from ensemble_runtime.spec.placement import PodConfig
@@ -114,7 +114,8 @@ class Pod:
                 metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
             offers = {
-                n: frames.Offer(r.digest, r.signature, r.max_rows, r.passes) for n, r in runners.items()
+                n: frames.Offer(r.digest, r.signature, r.max_rows, r.max_in_flight)
+                for n, r in runners.items()
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
             grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS

@@ -8,13 +8,13 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from ensemble_runtime import metrics
 from ensemble_runtime.batching.rows import join, merge, take
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError
 from ensemble_runtime.models.calling import SignatureError, arrays
 from ensemble_runtime.models.interface import Loaded
 from ensemble_runtime.models.running import watchdog
 from ensemble_runtime.models.signatures.scores import activated
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.signature import BATCH, Sizes, TensorType
 from ensemble_runtime.tensors import Tensors
 

@@ -81,7 +81,7 @@ class Runner:
         self._slots = asyncio.Semaphore(instances)  # for an `async` function
 
     @property
-    def passes(self) -> int:
+    def max_in_flight(self) -> int:
         """How many forward passes can run at once: one for each instance."""
         return self._instances
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 
-from ensemble_runtime import limits, metrics, tracing
+from ensemble_runtime import limits
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.errors import (
     DeadlineError,
@@ -20,11 +20,12 @@ from ensemble_runtime.graph.broadcast import broadcast
 from ensemble_runtime.graph.door import keeps_rows, queues_of_bundles, with_door
 from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.nodes import ModelNode
+from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
+from ensemble_runtime.requests import failures
+from ensemble_runtime.requests.deadlines import Deadlines
+from ensemble_runtime.requests.top_classes import TopClasses
 from ensemble_runtime.servable import Answer, Call, Emit
-from ensemble_runtime.server import failures
-from ensemble_runtime.server.deadlines import Deadlines
-from ensemble_runtime.server.top_classes import TopClasses
 from ensemble_runtime.tensors import Tensors, scalar
 
 log = logging.getLogger(__name__)

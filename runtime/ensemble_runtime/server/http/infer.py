@@ -12,12 +12,12 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from ensemble_runtime import limits
-from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError, as_serving_error
 from ensemble_runtime.protocol import extensions, rest, streams
 from ensemble_runtime.protocol.messages import Request, Response
-from ensemble_runtime.server import compression
-from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server.http import compression
 from ensemble_runtime.server.pod import Pod
 
 # No charset: KServe's client reads an error only under exactly this content type.

@@ -13,8 +13,8 @@ from ensemble_runtime.batching import rows
 from ensemble_runtime.errors import DeadlineError, ServingError, as_serving_error
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.server import http_infer
-from ensemble_runtime.server.endpoint import Endpoint, Exchange
+from ensemble_runtime.requests.endpoint import Endpoint, Exchange
+from ensemble_runtime.server.http import infer as http_infer
 
 
 class Caller(Protocol):

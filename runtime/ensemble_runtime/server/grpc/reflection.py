@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.keys import Keys
-from ensemble_runtime.server.grpc_infer import Context, Headers
+from ensemble_runtime.requests.keys import Keys
+from ensemble_runtime.server.grpc.infer import Context, Headers
 
 SERVICE = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 # grpcio's package has only v1alpha. The messages of v1 are the same on the wire, so one servicer serves both.

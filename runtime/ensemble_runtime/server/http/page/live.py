@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 from prometheus_client import REGISTRY
 
 from ensemble_runtime.graph.nodes import AbsentNode
-from ensemble_runtime.server.outline import Box
+from ensemble_runtime.server.metadata.outline import Box
+from ensemble_runtime.server.metadata.scrape import scrape
 from ensemble_runtime.server.pod import Pod
-from ensemble_runtime.server.scrape import scrape
 from ensemble_runtime.spec.wiring import source_of
 
 _FRESH_SECONDS, _WINDOW_SECONDS = 0.5, 10.0

@@ -18,8 +18,8 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.protocol import protobuf
 from ensemble_runtime.protocol.messages import Request, Response
-from ensemble_runtime.server.endpoint import Endpoint
-from ensemble_runtime.server.grpc_company import Company
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server.grpc.company import Company
 from ensemble_runtime.server.pod import Pod
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, bytes]"

@@ -3,8 +3,8 @@
 import math
 from typing import Any, TypeAlias
 
-from ensemble_runtime.server import describe
-from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server.metadata import describe
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import ANY, TensorType
 from ensemble_runtime.tensors import FLOATS

@@ -17,11 +17,11 @@ from aiohttp.helpers import rfc822_formatted_time
 from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from ensemble_runtime import limits
-from ensemble_runtime.activity import Activity
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.server.framing import RequestCounter
-from ensemble_runtime.server.half_close import HalfClosedTransport
-from ensemble_runtime.server.lane import Connection, Lane
+from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.server.http.fast_path import Connection, Lane
+from ensemble_runtime.server.http.framing import RequestCounter
+from ensemble_runtime.server.http.half_close import HalfClosedTransport
 
 _JOINED_BYTES = 2**16
 _HALF_CLOSED_POLL_SECONDS = 0.05

@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge, disable_created_metrics
 
-from ensemble_runtime.histogram import Histogram
+from ensemble_runtime.observability.histogram import Histogram
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 

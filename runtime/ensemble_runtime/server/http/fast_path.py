@@ -14,9 +14,10 @@ from typing import Any, Protocol
 from ensemble_runtime import limits
 from ensemble_runtime.errors import ServingError
 from ensemble_runtime.protocol import rest
-from ensemble_runtime.server import compression, heads, http_infer
-from ensemble_runtime.server.access import Access
-from ensemble_runtime.server.bundles import Bundle, Bundler
+from ensemble_runtime.server.http import compression, heads
+from ensemble_runtime.server.http import infer as http_infer
+from ensemble_runtime.server.http.access import Access
+from ensemble_runtime.server.http.bundles import Bundle, Bundler
 from ensemble_runtime.server.pod import Pod
 
 _BODY_BYTES = limits.REQUEST_OVERHEAD_BYTES

@@ -12,15 +12,18 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from ensemble_runtime import limits, tracing
+from ensemble_runtime import limits
 from ensemble_runtime.errors import LoadError, UnavailableError, as_serving_error
 from ensemble_runtime.link.upgrade import address
+from ensemble_runtime.observability import tracing
 from ensemble_runtime.protocol.descriptors import pool
 from ensemble_runtime.protocol.schema import from_json, message, parse
-from ensemble_runtime.server import describe, grpc_health, grpc_reflection
-from ensemble_runtime.server.grpc_infer import Context, Headers, Inference, read, text_of
+from ensemble_runtime.server.grpc import health as grpc_health
+from ensemble_runtime.server.grpc import reflection as grpc_reflection
+from ensemble_runtime.server.grpc.infer import Context, Headers, Inference, read, text_of
+from ensemble_runtime.server.metadata import describe
+from ensemble_runtime.server.metadata.statistics import statistics
 from ensemble_runtime.server.pod import Pod
-from ensemble_runtime.server.statistics import statistics
 
 Method: TypeAlias = Callable[[Context, Headers], Awaitable[Any]]
 

@@ -9,9 +9,9 @@ from prometheus_client.samples import Sample
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.graph.nodes import ModelNode
 from ensemble_runtime.protocol.rest import VERSION
-from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server.metadata.scrape import scrape
 from ensemble_runtime.server.pod import Pod
-from ensemble_runtime.server.scrape import scrape
 
 _OF_PASSES = tuple(
     f"ensemble_{name}_{part}" for name in ("batch_rows", "pass_duration_seconds") for part in ("count", "sum")

@@ -8,7 +8,7 @@ from grpc_health.v1 import health, health_pb2
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, NotFoundError
-from ensemble_runtime.server.grpc_infer import Context, Headers, read
+from ensemble_runtime.server.grpc.infer import Context, Headers, read
 from ensemble_runtime.server.pod import Pod
 
 SERVICE = health_pb2.DESCRIPTOR.services_by_name["Health"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from ensemble_runtime.errors import ForbiddenError
-from ensemble_runtime.keys import Keys
+from ensemble_runtime.requests.keys import Keys
 
 
 def is_loopback(host: str | None) -> bool:

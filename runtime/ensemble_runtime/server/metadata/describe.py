@@ -4,7 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from ensemble_runtime.protocol.rest import VERSION
-from ensemble_runtime.server.endpoint import Endpoint
+from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 

@@ -16,14 +16,17 @@ from prometheus_client.exposition import choose_encoder
 
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError
 from ensemble_runtime.link import upgrade
-from ensemble_runtime.server import connections, describe, http_infer, openapi, scrape
-from ensemble_runtime.server.access import Access
-from ensemble_runtime.server.bundles import Bundler
-from ensemble_runtime.server.endpoint import Endpoint
-from ensemble_runtime.server.lane import Lane
-from ensemble_runtime.server.page.routes import Page
+from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server.http import connection as connections
+from ensemble_runtime.server.http import infer as http_infer
+from ensemble_runtime.server.http import openapi
+from ensemble_runtime.server.http.access import Access
+from ensemble_runtime.server.http.bundles import Bundler
+from ensemble_runtime.server.http.fast_path import Lane
+from ensemble_runtime.server.http.page.routes import Page
+from ensemble_runtime.server.metadata import describe, scrape
+from ensemble_runtime.server.metadata.statistics import statistics
 from ensemble_runtime.server.pod import Pod
-from ensemble_runtime.server.statistics import statistics
 
 Reply: TypeAlias = Awaitable[web.StreamResponse]
 

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import orjson
 from aiohttp import web
 
-from ensemble_runtime.server.outline import outline
-from ensemble_runtime.server.page import example
-from ensemble_runtime.server.page.live import Live
+from ensemble_runtime.server.http.page import example
+from ensemble_runtime.server.http.page.live import Live
+from ensemble_runtime.server.metadata.outline import outline
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.service import Spec

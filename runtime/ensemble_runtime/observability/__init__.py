@@ -1,0 +1,1 @@
+"""What a pod tells about its own work: Prometheus metrics and OpenTelemetry spans."""

@@ -1,0 +1,1 @@
+"""The gRPC transport. Only a router imports it."""
