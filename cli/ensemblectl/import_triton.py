@@ -15,11 +15,11 @@ def import_triton(folder: Path, model: str | None, uri: str | None) -> None:
     Each ensemble becomes a service, and so does each model that none of them calls. Whatever is left to do,
     or was not translated, stands in a comment above the service and on standard error.
     """
-    from ensemblectl.triton.repository import Repository
+    from ensemblectl.triton.repository import ModelRepository
     from ensemblectl.triton.service import translate
     from ensemblectl.triton.text import as_yaml
 
-    repository = Repository(folder, uri)
+    repository = ModelRepository(folder, uri)
     services = translate(repository, [model] if model else repository.roots())
     click.echo("---\n".join(as_yaml(manifest, notes) for manifest, notes in services), nl=False)
     for note in dict.fromkeys(note for _, notes in services for note in notes):

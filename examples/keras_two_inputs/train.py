@@ -1,4 +1,4 @@
-"""Train a Keras model of two inputs on made-up reviews, in which high token ids are the kind words.
+"""Train a Keras model of two inputs on synthetic reviews, in which high token ids are the kind words.
 
 Usage: train.py [FOLDER]
 """

@@ -30,7 +30,7 @@ log = logging.getLogger("ensemble_operator")
 _WORKERS = 8
 
 
-class Options(NamedTuple):
+class ProcessOptions(NamedTuple):
     namespaces: tuple[str, ...]
     lease: str
     identity: str
@@ -70,14 +70,14 @@ def main(image: str, runtime_image: str, scrapers: list[Any], **options: Any) ->
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     log.setLevel(logging.INFO)
     try:
-        uvloop.run(_run(Settings(image, runtime_image, scrapers), Options(**options)))
+        uvloop.run(_run(Settings(image, runtime_image, scrapers), ProcessOptions(**options)))
     except ConfigException as error:
         raise click.ClickException(f"{error} Run this in a pod, or set KUBECONFIG.") from None
     except LeaseLostError as error:
         raise click.ClickException(str(error)) from None
 
 
-async def _run(settings: Settings, options: Options) -> None:
+async def _run(settings: Settings, options: ProcessOptions) -> None:
     queue = WorkQueue()
     watches = Watches(queue.add, options.namespaces, options.watch_silence)
     async with contextlib.AsyncExitStack() as stack:
@@ -115,7 +115,7 @@ async def _run(settings: Settings, options: Options) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _probes(watches: Watches, options: Options) -> AsyncIterator[None]:
+async def _probes(watches: Watches, options: ProcessOptions) -> AsyncIterator[None]:
     async def health(_: web.Request) -> web.Response:
         return (
             web.Response(text="ok") if watches.alive else web.Response(status=500, text="the watch is dead")

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ensemble_operator import polling
 from ensemble_operator.children import Revision
-from ensemble_operator.measuring import Reading, Series, loads_of
+from ensemble_operator.measuring import Counters, Reading, loads_of
 from ensemble_operator.objects import Key, Workload
 from ensemble_operator.observed import Observed
 from ensemble_operator.scaling import History, Replicas, advise
-from ensemble_runtime.spec.placement import Pod
+from ensemble_runtime.spec.placement import PodDefinition
 from ensemble_runtime.spec.service import ROUTER
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _POLLS_AT_ONCE = 32
 
 
 class _Followed(NamedTuple):
-    pods: dict[Workload, Pod]  # the router is last
+    pods: dict[Workload, PodDefinition]  # the router is last
     replicas: dict[Workload, int]
     addresses: dict[Workload, list[str]]  # of ready pods
 
@@ -76,7 +76,7 @@ class Autoscaler:
             except Exception:  # its owner chooses the numbers, and the other services must go on scaling
                 log.exception("%s/%s: cannot advise on replicas", *key)
 
-    def _advise(self, key: Key, followed: _Followed, measured: dict[Workload, list[Series]]) -> None:
+    def _advise(self, key: Key, followed: _Followed, measured: dict[Workload, list[Counters]]) -> None:
         now, routers = asyncio.get_running_loop().time(), measured[next(reversed(followed.pods))]
         last, advice = self._advice.get(key, {}), {}
         for workload, pod in followed.pods.items():

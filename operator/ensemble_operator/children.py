@@ -20,7 +20,7 @@ from ensemble_operator.objects import (
 )
 from ensemble_operator.settings import Settings
 from ensemble_operator.template import CONFIG_FILE, KEYS_FOLDER, pod_template
-from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, Pod, config_of, pods_of
+from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, PodDefinition, config_of, pods_of
 from ensemble_runtime.spec.problems import Problem, SpecError
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 
@@ -36,7 +36,7 @@ class Revision(NamedTuple):
     """A service as a cluster can run it."""
 
     service: EnsembleService
-    pods: dict[Workload, Pod]  # the router is last
+    pods: dict[Workload, PodDefinition]  # the router is last
 
     @classmethod
     def of(cls, service: EnsembleService) -> "Revision":
@@ -100,7 +100,9 @@ def record(revision: Revision) -> Object:
     )
 
 
-def workload_objects(service: EnsembleService, pod: Pod, template: Object, replicas: int) -> list[Object]:
+def workload_objects(
+    service: EnsembleService, pod: PodDefinition, template: Object, replicas: int
+) -> list[Object]:
     name, workload = service.metadata.name, Workload(pod.name, pod.revision)
     selector = workload.selector(name)
     metadata = {"name": workload.object_name(name), "labels": workload.labels(name)}

@@ -13,11 +13,11 @@ from ensemble_operator.objects import Object, Workload
 from ensemble_operator.observed import Observed
 from ensemble_operator.settings import Settings
 from ensemble_operator.template import pod_template
-from ensemble_runtime.spec.placement import Pod
+from ensemble_runtime.spec.placement import PodDefinition
 from ensemble_runtime.spec.wiring import steps_of
 
 
-class Plan(NamedTuple):
+class RolloutPlan(NamedTuple):
     wanted: list[Object]  # to write in this order, stopping at the first that is refused
     obsolete: list[Object]  # to delete once all of those are written
     abandoned: list[Object]  # those of `obsolete` that can go even if a write is refused
@@ -34,7 +34,7 @@ def decide(
     advised: Mapping[Workload, int],
     settings: Settings,
     proven: bool = False,
-) -> Plan:
+) -> RolloutPlan:
     """`newest` is None while the spec is invalid; `advised` holds the autoscaler's replica counts.
 
     `proven` says that a router of `newest` has been seen with its whole graph.
@@ -92,7 +92,7 @@ def decide(
     # With no revision to go by, the pods that are loading may be just what the mended spec will want.
     obsolete = outdated + _obsolete(observed, wanted, kept, serving) if selected else []
     abandoned = _abandoned(observed, newest, obsolete)
-    return Plan(wanted, obsolete, abandoned, serving, needed, unproven, switches, stopping)
+    return RolloutPlan(wanted, obsolete, abandoned, serving, needed, unproven, switches, stopping)
 
 
 def _has_quorum(revision: Revision) -> bool:
@@ -100,7 +100,7 @@ def _has_quorum(revision: Revision) -> bool:
     return any(step.combine and step.combine.min_members for step in steps_of(revision.service.spec))
 
 
-def _bounded(pod: Pod, replicas: int) -> int:
+def _bounded(pod: PodDefinition, replicas: int) -> int:
     if autoscaling := pod.settings.autoscaling:
         return min(max(replicas, autoscaling.min_replicas), autoscaling.max_replicas)
     return pod.settings.initial_replicas

@@ -12,7 +12,7 @@ from ensemble_operator.children import Revision
 from ensemble_operator.faults import Fault, fault_of
 from ensemble_operator.objects import Object, Workload, condition_of
 from ensemble_operator.observed import Observed
-from ensemble_operator.rollout import Plan
+from ensemble_operator.rollout import RolloutPlan
 from ensemble_runtime.spec.fields import Section
 from ensemble_runtime.spec.placement import HTTP_PORT
 from ensemble_runtime.spec.problems import Problem
@@ -20,7 +20,7 @@ from ensemble_runtime.spec.service import REQUEST, ROUTER
 from ensemble_runtime.spec.wiring import in_order, references_of, source_of, steps_of, unread
 
 
-class Condition(Section):
+class StatusCondition(Section):
     """One aspect of the service's state."""
 
     type: str
@@ -70,12 +70,12 @@ class Status(Section):
     """Each model of the newest spec."""
     router: PodStatus | None = None
     """The router of the newest spec."""
-    conditions: list[Condition] = []
+    conditions: list[StatusCondition] = []
     """`Ready`, `Available`, `Reconciling` and `Stalled`."""
 
 
 def problems_of(
-    observed: Observed, newest: Revision | None, plan: Plan, mount_errors: Mapping[str, str], now: str
+    observed: Observed, newest: Revision | None, plan: RolloutPlan, mount_errors: Mapping[str, str], now: str
 ) -> dict[Workload, Fault]:
     """An autoscaled pod that is growing is not at fault, unless the switch waits for it."""
     return {
@@ -88,7 +88,7 @@ def problems_of(
 def status_of(
     observed: Observed,
     newest: Revision | None,
-    plan: Plan,
+    plan: RolloutPlan,
     refusal: Fault | None,
     problems: dict[Workload, Fault],
     now: str,
@@ -147,7 +147,7 @@ def status_of(
     return status
 
 
-def _summary(newest: Revision, plan: Plan, problems: dict[Workload, Fault]) -> Fault | None:
+def _summary(newest: Revision, plan: RolloutPlan, problems: dict[Workload, Fault]) -> Fault | None:
     """The worst of the pods' problems, as the service's."""
     if not problems:
         message = f"waiting for the new router to show, at :{HTTP_PORT}/metrics, that every member fits"

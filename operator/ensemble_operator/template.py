@@ -8,7 +8,7 @@ from typing import Any
 from ensemble_operator.objects import LINKS_ANNOTATION, Object, Workload
 from ensemble_operator.settings import Settings
 from ensemble_runtime.spec.fields import seconds
-from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, Pod, PodConfig, pods_of
+from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, PodConfig, PodDefinition, pods_of
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 
 CONTAINER = "server"
@@ -32,7 +32,7 @@ _MERGE_KEYS = {
 _ONE_SOURCE = {"volumes", "env"}  # an item of these replaces its namesake, since two sources would clash
 
 
-def pod_template(service: EnsembleService, pod: Pod, settings: Settings) -> Object:
+def pod_template(service: EnsembleService, pod: PodDefinition, settings: Settings) -> Object:
     """It does not depend on the pod's scale, so scaling restarts nothing."""
     name, workload, wishes = service.metadata.name, Workload(pod.name, pod.revision), pod.settings
     volumes = _volumes(service, pod)
@@ -94,7 +94,7 @@ def patched(base: Any, patch: Any, field: str = "") -> Any:
     return patch
 
 
-def _container(pod: Pod, settings: Settings) -> Object:
+def _container(pod: PodDefinition, settings: Settings) -> Object:
     wishes = pod.settings
     needs_frameworks = any(model.scheme != "builtin" or model.code for model in pod.models)
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT} if pod.name == ROUTER else {"http": HTTP_PORT}
@@ -134,7 +134,7 @@ def _probe(check: str, period: int, failures: int) -> Object:
     }
 
 
-def _volumes(service: EnsembleService, pod: Pod) -> dict[str, Object]:
+def _volumes(service: EnsembleService, pod: PodDefinition) -> dict[str, Object]:
     """Each volume's source, by where it is mounted."""
     config = Workload(pod.name, pod.revision).object_name(service.metadata.name)
     volumes: dict[str, Object] = {

@@ -20,7 +20,7 @@ def made_and_served(script, folder):
 def at_once(served, requests, *models):
     """The answers to concurrent one-row requests, which must come to share passes of each model."""
     with ThreadPoolExecutor(16) as pool:
-        # An idle model never waits for company, so a quick one may keep up with a whole round.
+        # An idle model never waits for more requests, so a quick one may keep up with a whole round.
         for _ in range(20):
             answers = list(pool.map(served.infer, requests))
             batches = [served.batches(model) for model in models]

@@ -99,7 +99,7 @@ def test_an_object_is_downloaded_once_and_again_when_it_changes(bucket):
 def test_a_prefix_becomes_a_folder_with_the_digest_of_a_local_copy(bucket, uri):
     files = {"config.json": b"{}", "sub folder/vocab+1.txt": b"a", "__init__.py": b""}
     put(bucket, "bert/", {**files, ".git/config": b"hidden"})
-    bucket.put("bert-large/config.json", b"a neighbour")
+    bucket.put("bert-large/config.json", b"another model")
     artifact = fetch(uri)
     assert contents(artifact.path) == files
     assert artifact.digest == fetch(str(artifact.path)).digest

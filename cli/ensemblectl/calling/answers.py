@@ -10,13 +10,13 @@ from typing import Any
 import click
 import numpy as np
 
-from ensemble_runtime.client.values import Metadata
+from ensemble_runtime.client.values import ProtocolMetadata
 from ensemble_runtime.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _MOST_ROWS = 20
 
 
-def readable(outputs: Tensors, metadata: Metadata, top: int) -> str:
+def readable(outputs: Tensors, metadata: ProtocolMetadata, top: int) -> str:
     described = {tensor["name"]: tensor for tensor in metadata["outputs"]}
     lines = []
     for name, array in outputs.items():
@@ -71,7 +71,7 @@ def _portable(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
 
 
-def _holds_scores(tensor: Metadata, array: Array) -> bool:
+def _holds_scores(tensor: ProtocolMetadata, array: Array) -> bool:
     """By the declared shape, since there may happen to be as many rows or tokens as there are classes."""
     classes = len(tensor["labels"])
     if array.dtype.kind in "iu":

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ensemble_runtime.client.values import Metadata, cast, from_array, from_plain, input_of, with_rows
+from ensemble_runtime.client.values import ProtocolMetadata, cast, from_array, from_plain, input_of, with_rows
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.tensors import Array, Tensors
 
 
-def tensors(arguments: Sequence[str], metadata: Metadata) -> Tensors:
+def tensors(arguments: Sequence[str], metadata: ProtocolMetadata) -> Tensors:
     texts = defaultdict(list)
     for argument in arguments:
         name, equals, text = argument.partition("=")
@@ -24,7 +24,7 @@ def tensors(arguments: Sequence[str], metadata: Metadata) -> Tensors:
     return {name: _rows(given, input_of(metadata, name)) for name, given in texts.items()}
 
 
-def _rows(texts: Sequence[str], tensor: Metadata) -> Array:
+def _rows(texts: Sequence[str], tensor: ProtocolMetadata) -> Array:
     parts = [_value(text, tensor) for text in texts]
     try:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, tensor.get("batch_axis", 0))
@@ -33,7 +33,7 @@ def _rows(texts: Sequence[str], tensor: Metadata) -> Array:
         raise InvalidError(f"input {tensor['name']!r}: {shapes} cannot be rows of one tensor") from None
 
 
-def _value(text: str, tensor: Metadata) -> Array:
+def _value(text: str, tensor: ProtocolMetadata) -> Array:
     if text.startswith("@") and not text.startswith("@@"):
         path = Path(text[1:]).expanduser()
         try:
@@ -61,7 +61,7 @@ def _number(word: str) -> bool | int | float:
     return int(word) if word.lstrip("+-").isdecimal() else float(word)
 
 
-def _file(path: Path, tensor: Metadata) -> Array:
+def _file(path: Path, tensor: ProtocolMetadata) -> Array:
     is_bytes = tensor["datatype"] == "BYTES"
     if path.suffix.lower() == ".npy":
         with path.open("rb") as file:

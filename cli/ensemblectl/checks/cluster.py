@@ -9,9 +9,9 @@ from ensemble_operator import children
 from ensemble_operator.objects import CONFIG_MAP, Object
 from ensemble_operator.settings import Settings
 from ensemble_operator.template import pod_template
-from ensemble_runtime.spec.manifest import Entry
+from ensemble_runtime.spec.manifest import ServiceDocument
 from ensemble_runtime.spec.parse import values_in
-from ensemble_runtime.spec.placement import Pod, pods_of
+from ensemble_runtime.spec.placement import PodDefinition, pods_of
 from ensemble_runtime.spec.problems import Location, Problem, SpecError
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 from ensemblectl.checks.kubernetes_types import type_problems
@@ -20,18 +20,18 @@ _CONFIG_MAP_BYTES = 2**20
 _ANNOTATION_BYTES = 2**18
 
 
-def cluster_problems(entry: Entry) -> Iterator[Problem]:
-    yield from type_problems(entry.data["metadata"], "V1ObjectMeta", at=("metadata",))
-    yield from _number_problems(entry.data)
-    for pod in pods_of(entry.service):
-        yield from _pod_problems(entry.service, pod)
+def cluster_problems(document: ServiceDocument) -> Iterator[Problem]:
+    yield from type_problems(document.data["metadata"], "V1ObjectMeta", at=("metadata",))
+    yield from _number_problems(document.data)
+    for pod in pods_of(document.service):
+        yield from _pod_problems(document.service, pod)
     try:
-        objects = children.render(entry.service, Settings())
+        objects = children.render(document.service, Settings())
     except SpecError as error:
         yield from error.problems
         return
     for child in objects:
-        yield from _child_problems(child, entry)
+        yield from _child_problems(child, document)
 
 
 def _number_problems(data: Object) -> Iterator[Problem]:
@@ -40,7 +40,7 @@ def _number_problems(data: Object) -> Iterator[Problem]:
             yield Problem(at, "Kubernetes holds whole numbers of at most 64 bits")
 
 
-def _pod_problems(service: EnsembleService, pod: Pod) -> Iterator[Problem]:
+def _pod_problems(service: EnsembleService, pod: PodDefinition) -> Iterator[Problem]:
     """`podTemplate` is only a patch, so it is the merged template that must be valid."""
     names = [model.name for model in service.spec.models]
     at: Location = ("spec", ROUTER) if pod.name == ROUTER else ("spec", "models", names.index(pod.name))
@@ -57,7 +57,7 @@ def _pod_problems(service: EnsembleService, pod: Pod) -> Iterator[Problem]:
             yield Problem((*at, *inside), problem.message)
 
 
-def _child_problems(child: Object, entry: Entry) -> Iterator[Problem]:
+def _child_problems(child: Object, document: ServiceDocument) -> Iterator[Problem]:
     kind, name = child["kind"], child["metadata"]["name"]
     if kind == CONFIG_MAP.name and _size(child["data"]) > _CONFIG_MAP_BYTES:
         message = f"ConfigMap {name} would be past the limit of 1 MiB; move `code` or `labels` to a `uri`"
@@ -65,11 +65,11 @@ def _child_problems(child: Object, entry: Entry) -> Iterator[Problem]:
     if _size(child["metadata"].get("annotations", {})) > _ANNOTATION_BYTES:
         message = f"the pod template of {name} would be past the limit of 256 KiB; move `env` to a ConfigMap"
         yield Problem(("spec",), message)
-    for other in entry.others:
+    for other in document.others:
         match other:
             case {"metadata": {"name": found, **more}} if (other.get("kind"), found) == (kind, name):
                 is_ours = other.get("apiVersion") == child["apiVersion"]
-                if is_ours and more.get("namespace") == entry.service.metadata.namespace:
+                if is_ours and more.get("namespace") == document.service.metadata.namespace:
                     message = (
                         f"the operator makes a {kind} {name}, and this file has one too; remove that one"
                     )

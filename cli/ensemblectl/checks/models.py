@@ -3,26 +3,26 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ensemble_runtime.spec.manifest import Entry
+from ensemble_runtime.spec.manifest import ServiceDocument
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.problems import Location, Problem, choices
 from ensemble_runtime.spec.stubs import unwritten
 
 
-def file_problems(entry: Entry) -> Iterator[Problem]:
-    for at, model in _models(entry):
+def file_problems(document: ServiceDocument) -> Iterator[Problem]:
+    for at, model in _models(document):
         if model.uri and model.scheme in (None, "file"):
             try:
-                yield from _file_problems(at, model, entry.path.resolve().parent)
+                yield from _file_problems(at, model, document.path.resolve().parent)
             except (OSError, RuntimeError, ValueError) as error:  # a closed folder, an unknown ~user, a NUL
                 yield Problem((*at, "uri"), f"cannot read it: {error}")
 
 
-def config_map_problems(entry: Entry) -> Iterator[Problem]:
+def config_map_problems(document: ServiceDocument) -> Iterator[Problem]:
     """A ConfigMap that is not in the file may be in the cluster."""
-    for at, model in _models(entry):
+    for at, model in _models(document):
         name, _, key = (model.uri or "").removeprefix("configmap://").partition("/")
-        keys = _keys_of(entry, name) if model.scheme == "configmap" else None
+        keys = _keys_of(document, name) if model.scheme == "configmap" else None
         if keys is None:
             continue
         if key and key not in keys:
@@ -31,8 +31,8 @@ def config_map_problems(entry: Entry) -> Iterator[Problem]:
             yield from _entrypoint_problems(at, model, keys)
 
 
-def stub_problems(entry: Entry) -> Iterator[Problem]:
-    for at, model in _models(entry):
+def stub_problems(document: ServiceDocument) -> Iterator[Problem]:
+    for at, model in _models(document):
         file, _, name = (model.entrypoint or "predict").rpartition(":")
         if file and not model.uri:
             yield Problem((*at, "entrypoint"), f"there is no `uri` to find {file!r} in; write only {name!r}")
@@ -40,8 +40,8 @@ def stub_problems(entry: Entry) -> Iterator[Problem]:
             yield Problem((*at, "code"), message)
 
 
-def _models(entry: Entry) -> list[tuple[Location, Model]]:
-    return [(("spec", "models", index), model) for index, model in enumerate(entry.service.spec.models)]
+def _models(document: ServiceDocument) -> list[tuple[Location, Model]]:
+    return [(("spec", "models", index), model) for index, model in enumerate(document.service.spec.models)]
 
 
 def _file_problems(at: Location, model: Model, base: Path) -> Iterator[Problem]:
@@ -77,10 +77,10 @@ def _entrypoint_problems(at: Location, model: Model, files: Collection[str]) -> 
         yield Problem((*at, "uri"), message)
 
 
-def _keys_of(entry: Entry, name: str) -> list[str] | None:
-    for document in entry.others:
-        match document:
+def _keys_of(document: ServiceDocument, name: str) -> list[str] | None:
+    for other in document.others:
+        match other:
             case {"kind": "ConfigMap", "metadata": {"name": found}} if found == name:
-                sections = (document.get("data"), document.get("binaryData"))
+                sections = (other.get("data"), other.get("binaryData"))
                 return [key for section in sections if isinstance(section, dict) for key in section]
     return None

@@ -11,7 +11,7 @@ import click
 
 from ensemble_runtime.errors import listed
 from ensemble_runtime.spec.manifest import Manifest, read_manifest
-from ensemble_runtime.spec.placement import Pod, PodConfig, config_of, pods_of
+from ensemble_runtime.spec.placement import PodConfig, PodDefinition, config_of, pods_of
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 from ensemblectl.local import ports, volumes
 from ensemblectl.local.children import end_children
@@ -81,7 +81,7 @@ def _members(
         for pod in pods
     }
 
-    def addresses(pod: Pod) -> list[str]:
+    def addresses(pod: PodDefinition) -> list[str]:
         return [f"{place['host']}:{place['port']}" for place in own[pod.name]]
 
     return [
@@ -118,7 +118,7 @@ def _tell_of_ignored_variables(service: EnsembleService) -> None:
             click.echo(f"{pod.name}: ignoring {', '.join(ignored)}; export those variables instead", err=True)
 
 
-def _environment(pod: Pod) -> dict[str, str]:
+def _environment(pod: PodDefinition) -> dict[str, str]:
     return {
         str(entry["name"]): str(entry["value"])
         for entry in pod.settings.env or ()

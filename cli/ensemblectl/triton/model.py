@@ -13,9 +13,9 @@ import click
 from google.protobuf import text_format
 
 from ensemble_runtime.protocol.schema import message
-from ensemblectl.triton.repository import Repository, read
+from ensemblectl.triton.repository import ModelRepository, read
 
-Entry: TypeAlias = dict[str, Any]
+Fields: TypeAlias = dict[str, Any]
 
 # By backend: our format, and the file's usual name.
 _RUNNABLE = {"onnxruntime": ("onnx", "model.onnx"), "pytorch": ("torchscript", "model.pt")}
@@ -28,9 +28,9 @@ def predict(**inputs):
 
 
 class Translated(NamedTuple):
-    entry: Entry
+    entry: Fields
     # By `inputs` or `outputs` and name: the tensor as callers see it, where `reshape` makes that differ.
-    outside: dict[tuple[str, str], Entry]
+    outside: dict[tuple[str, str], Fields]
 
 
 def take(section: Any, field: str) -> Any:
@@ -52,7 +52,7 @@ def leftovers(name: str, config: Any) -> Iterator[str]:
             yield f"{name}: not translated: {_line(type(config)(**{field.name: value}))}"
 
 
-def version_of(repository: Repository, name: str, asked: int, notes: list[str]) -> Path:
+def version_of(repository: ModelRepository, name: str, asked: int, notes: list[str]) -> Path:
     """The folder of the version that a step asks for, or else of the newest that Triton would serve."""
     policy, found = repository.config(name).version_policy, repository.versions(name)
     served = sorted(found)
@@ -71,14 +71,14 @@ def version_of(repository: Repository, name: str, asked: int, notes: list[str]) 
     return found[version]
 
 
-def translate_model(repository: Repository, version: Path, label: str, notes: list[str]) -> Translated:
+def translate_model(repository: ModelRepository, version: Path, label: str, notes: list[str]) -> Translated:
     name = version.parent.name
     config = repository.config(name)
     config.ClearField("version_policy")
     most = take(config, "max_batch_size")
     # Rows of a stateful model are not independent, so they do not get the name that promises it.
     rows = [] if not most else ["rows"] if config.HasField("sequence_batching") else ["batch"]
-    entry: Entry = {"name": label, **_source(repository, version, config, bool(most), notes)}
+    entry: Fields = {"name": label, **_source(repository, version, config, bool(most), notes)}
     outside = {}
     for role, tensors in (("inputs", config.input), ("outputs", config.output)):
         for tensor in _in_order(tensors) if entry.get("format") == "torchscript" else tensors:
@@ -93,7 +93,9 @@ def translate_model(repository: Repository, version: Path, label: str, notes: li
     return Translated(entry, outside)
 
 
-def _source(repository: Repository, version: Path, config: Any, batched: bool, notes: list[str]) -> Entry:
+def _source(
+    repository: ModelRepository, version: Path, config: Any, batched: bool, notes: list[str]
+) -> Fields:
     name, file = version.parent.name, take(config, "default_model_filename")
     platform, backend = take(config, "platform"), take(config, "backend")
     usual = {**{own: backend for backend, (_, own) in _RUNNABLE.items()}, "model.py": "python"}
@@ -127,7 +129,7 @@ def _in_order(tensors: Any) -> list[Any]:
     return [tensor for _, tensor in sorted(zip(numbers, tensors, strict=True), key=lambda pair: pair[0])]
 
 
-def _tensor(tensor: Any, rows: list[str], folder: Path, notes: list[str]) -> tuple[Entry, Entry]:
+def _tensor(tensor: Any, rows: list[str], folder: Path, notes: list[str]) -> tuple[Fields, Fields]:
     """As the model sees it, and as its callers do."""
     if (datatype := take(tensor, "data_type")) not in range(1, len(_DATATYPES)):
         raise click.ClickException(f"{folder / 'config.pbtxt'}: tensor {tensor.name!r} needs a data_type")
@@ -149,7 +151,7 @@ def _tensor(tensor: Any, rows: list[str], folder: Path, notes: list[str]) -> tup
     return own, seen
 
 
-def _batching(config: Any, most: int) -> Entry:
+def _batching(config: Any, most: int) -> Fields:
     if not config.HasField("dynamic_batching"):
         return {}
     section, found = config.dynamic_batching, dict[str, Any]()
@@ -164,7 +166,7 @@ def _batching(config: Any, most: int) -> Entry:
     return found
 
 
-def _instances(name: str, config: Any, is_python: bool, notes: list[str]) -> Entry:
+def _instances(name: str, config: Any, is_python: bool, notes: list[str]) -> Fields:
     """Triton runs `count` instances on each GPU of a group. Here each GPU is a replica."""
     auto, gpu, cpu = range(3)
     on_gpu = [g for g in config.instance_group if g.kind == gpu or (g.kind == auto and g.gpus)]

@@ -20,7 +20,7 @@ def read(path: Path) -> str:
         raise click.ClickException(f"cannot read {path}: {cause}") from None
 
 
-class Repository:
+class ModelRepository:
     def __init__(self, folder: Path, uri: str | None) -> None:
         self.folder, self.prefix = folder.resolve(), uri
         self.names = [

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import click
 
 from ensemble_runtime.spec.service import API_VERSION, KIND, REQUEST, ROUTER
-from ensemblectl.triton.model import Entry, Translated, leftovers, translate_model, version_of
-from ensemblectl.triton.repository import Repository
+from ensemblectl.triton.model import Fields, Translated, leftovers, translate_model, version_of
+from ensemblectl.triton.repository import ModelRepository
 
 _Outputs: TypeAlias = Callable[[str], str]  # from the name of an output to a reference to it
 
@@ -22,7 +22,7 @@ def predict(tensor):
 """
 
 
-def translate(repository: Repository, names: Sequence[str]) -> list[tuple[Entry, list[str]]]:
+def translate(repository: ModelRepository, names: Sequence[str]) -> list[tuple[Fields, list[str]]]:
     """A manifest for each name, with what its reader must be told."""
     labels: list[str] = []
     for name in names:
@@ -39,22 +39,22 @@ def _label(name: str, taken: Collection[str]) -> str:
 
 
 class _Service:
-    def __init__(self, repository: Repository, label: str) -> None:
+    def __init__(self, repository: ModelRepository, label: str) -> None:
         self._repository, self._label = repository, label
         self._translated: dict[Path, Translated] = {}  # by the folder of a version
-        self._models: list[Entry] = []
-        self._steps: list[Entry] = []
+        self._models: list[Fields] = []
+        self._steps: list[Fields] = []
         self._notes: list[str] = []
         self._within: list[str] = []  # the ensembles being flattened
 
-    def of(self, name: str) -> tuple[Entry, list[str]]:
+    def of(self, name: str) -> tuple[Fields, list[str]]:
         config = self._repository.config(name)
         if name != self._label:
             self._notes.append(
                 f"{name}: callers must now ask for {self._label!r}, since a name is a DNS label"
             )
         outputs = self._call(name, -1, {t.name: f"{REQUEST}.{t.name}" for t in config.input})
-        spec: Entry = {"models": self._models}
+        spec: Fields = {"models": self._models}
         if config.HasField("ensemble_scheduling") or len(self._steps) > 1:
             spec["steps"] = self._steps
             if config.output:
@@ -119,7 +119,7 @@ class _Service:
         self._steps.append({"name": name, "model": model, **({"inputs": inputs} if inputs else {})})
         return name
 
-    def _reshape(self, model: Entry, source: Entry, target: Entry, reference: str) -> str:
+    def _reshape(self, model: Fields, source: Fields, target: Fields, reference: str) -> str:
         """Triton's `reshape`, as a step in the router."""
         shapes = [[dim if isinstance(dim, int) else -1 for dim in t["shape"]] for t in (source, target)]
         label = _label(f"{model['name'][:24]}-{source['name'][:20]}-reshape", self._taken())

@@ -7,8 +7,8 @@ import ssl
 from collections.abc import AsyncGenerator
 from typing import Self, Unpack
 
-from ensemble_runtime.client.calls import Calls, Message, Options, Outputs, message, slices_of
-from ensemble_runtime.client.values import Inputs, Metadata
+from ensemble_runtime.client.calls import Calls, HttpRequest, Options, Outputs, message, slices_of
+from ensemble_runtime.client.values import Inputs, ProtocolMetadata
 from ensemble_runtime.protocol.streams import Frames
 
 
@@ -32,7 +32,7 @@ class AsyncClient:
     async def models(self) -> list[str]:
         return await self._calls.models()
 
-    async def metadata(self, model: str) -> Metadata:
+    async def metadata(self, model: str) -> ProtocolMetadata:
         return await self._calls.metadata(model)
 
     async def infer(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Outputs:
@@ -69,6 +69,6 @@ class AsyncClient:
                 task.cancel()
         await self.close()
 
-    async def _message(self, model: str, action: str, inputs: Inputs, options: Options) -> Message:
+    async def _message(self, model: str, action: str, inputs: Inputs, options: Options) -> HttpRequest:
         known = self._calls.message_as_known(model, action, inputs, options)
         return known or message(model, action, inputs, await self.metadata(model), options)

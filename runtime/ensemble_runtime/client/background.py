@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ensemble_runtime.client.calls import Calls, Message, Outputs
+from ensemble_runtime.client.calls import Calls, HttpRequest, Outputs
 from ensemble_runtime.client.event_loop import new_event_loop
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ class Background:
         with contextlib.suppress(RuntimeError):  # the loop has closed, and its connections with it
             self._loop.call_soon_threadsafe(action)
 
-    def submit(self, message: Message) -> Future[Outputs]:
+    def submit(self, message: HttpRequest) -> Future[Outputs]:
         answer = _Answer()
         answer.guard = self._guard
         with self._guard:
@@ -101,7 +101,7 @@ class Background:
         self._callbacks.shutdown()
         atexit.unregister(self.close)
 
-    async def _ask(self, message: Message, answer: _Answer) -> None:
+    async def _ask(self, message: HttpRequest, answer: _Answer) -> None:
         try:
             async with self._turns:
                 if answer.set_running_or_notify_cancel():

@@ -16,7 +16,7 @@ from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from ensemble_runtime.client import KEY_VARIABLE
-from ensemble_runtime.client.values import Inputs, Metadata, needs_metadata, tensors_of
+from ensemble_runtime.client.values import Inputs, ProtocolMetadata, needs_metadata, tensors_of
 from ensemble_runtime.errors import BY_STATUS, DeadlineError, InvalidError, ModelError, UnavailableError
 from ensemble_runtime.protocol import rest, streams
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
@@ -51,7 +51,7 @@ class Outputs(dict[str, Array]):
         return None if offset is None else int(offset)
 
 
-class Message(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     path: str
     headers: Mapping[str, str] = {}
@@ -90,17 +90,19 @@ class Calls:
         self._proxy = proxy and (proxy if "://" in proxy else f"http://{proxy}")
         self._loop: asyncio.AbstractEventLoop | None = None  # the session's
         self._keeper: AsyncGenerator[None] | None = None
-        self.known: dict[str, Metadata] = {}  # by model
+        self.known: dict[str, ProtocolMetadata] = {}  # by model
 
     async def models(self) -> list[str]:
-        return [model["name"] for model in await self._json(Message("POST", "/v2/repository/index"))]
+        return [model["name"] for model in await self._json(HttpRequest("POST", "/v2/repository/index"))]
 
-    async def metadata(self, model: str) -> Metadata:
-        metadata: Metadata = await self._json(Message("GET", _path(model)))
+    async def metadata(self, model: str) -> ProtocolMetadata:
+        metadata: ProtocolMetadata = await self._json(HttpRequest("GET", _path(model)))
         self.known[model] = metadata
         return metadata
 
-    def message_as_known(self, model: str, action: str, inputs: Inputs, options: Options) -> Message | None:
+    def message_as_known(
+        self, model: str, action: str, inputs: Inputs, options: Options
+    ) -> HttpRequest | None:
         """None if the model's metadata must be fetched first."""
         if not needs_metadata(inputs):
             return message(model, action, inputs, None, options)
@@ -109,7 +111,7 @@ class Calls:
                 return message(model, action, inputs, known, options)
         return None
 
-    async def infer(self, asked: Message) -> Outputs:
+    async def infer(self, asked: HttpRequest) -> Outputs:
         reply = await self.open(asked)
         # Spaces before the JSON align the tensors, so that the caller's arrays need not be copied out.
         length = reply.headers.get(rest.HEADER_LENGTH)
@@ -119,7 +121,7 @@ class Calls:
             length = str(int(length) + len(body))
         return Outputs(rest.decode_response(cast(bytes, await self._read(reply, body)), length))
 
-    async def open(self, asked: Message) -> aiohttp.ClientResponse:
+    async def open(self, asked: HttpRequest) -> aiohttp.ClientResponse:
         """A successful reply, to be closed. To close it early hangs up, which stops the server's work."""
         if self._loop is not asyncio.get_running_loop():
             await self._connect()
@@ -180,7 +182,7 @@ class Calls:
                 body += piece
         return body
 
-    async def _json(self, asked: Message) -> Any:
+    async def _json(self, asked: HttpRequest) -> Any:
         said = await self._read(await self.open(asked), bytearray())
         try:
             return orjson.loads(said)
@@ -198,7 +200,9 @@ class Calls:
         return UnavailableError(f"no answer from {self._address}: {why}")
 
 
-def message(model: str, action: str, inputs: Inputs, known: Metadata | None, options: Options) -> Message:
+def message(
+    model: str, action: str, inputs: Inputs, known: ProtocolMetadata | None, options: Options
+) -> HttpRequest:
     """A request that holds a copy of the inputs."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
@@ -213,7 +217,7 @@ def message(model: str, action: str, inputs: Inputs, known: Metadata | None, opt
         headers["accept"] = streams.FRAMES
     if body.header_length is not None:
         headers[rest.HEADER_LENGTH] = str(body.header_length)
-    return Message("POST", f"{_path(model)}/{action}", headers, body.data)
+    return HttpRequest("POST", f"{_path(model)}/{action}", headers, body.data)
 
 
 def slices_of(frames: streams.Frames, piece: bytes) -> Iterator[Outputs]:

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from typing import Self, Unpack
 
 from ensemble_runtime.client.background import Background
-from ensemble_runtime.client.calls import Calls, Message, Options, Outputs, message, slices_of
-from ensemble_runtime.client.values import Inputs, Metadata
+from ensemble_runtime.client.calls import Calls, HttpRequest, Options, Outputs, message, slices_of
+from ensemble_runtime.client.values import Inputs, ProtocolMetadata
 from ensemble_runtime.protocol.streams import Frames
 
 _FORKED: dict[int, threading.Lock] = {}  # by process, because a lock may be held at the moment of a fork
@@ -40,7 +40,7 @@ class Client:
         """The names that the server answers to."""
         return self._thread.run(self._calls.models())
 
-    def metadata(self, model: str) -> Metadata:
+    def metadata(self, model: str) -> ProtocolMetadata:
         """The model's inputs and outputs."""
         return self._thread.run(self._calls.metadata(model))
 
@@ -91,6 +91,6 @@ class Client:
                     self._start()
         return self._background
 
-    def _message(self, model: str, action: str, inputs: Inputs, options: Options) -> Message:
+    def _message(self, model: str, action: str, inputs: Inputs, options: Options) -> HttpRequest:
         known = self._calls.message_as_known(model, action, inputs, options)
         return known or message(model, action, inputs, self.metadata(model), options)

@@ -9,14 +9,14 @@ from ensemble_runtime.errors import InvalidError, listed
 from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensors, strings
 
 Inputs: TypeAlias = Mapping[str, Any]
-Metadata: TypeAlias = dict[str, Any]  # of a model, or of one of its tensors, as the server sends it
+ProtocolMetadata: TypeAlias = dict[str, Any]  # of a model, or of one of its tensors, as the server sends it
 
 
 def needs_metadata(inputs: Inputs) -> bool:
     return not all(map(_is_array, inputs.values()))
 
 
-def tensors_of(inputs: Inputs, metadata: Metadata | None) -> Tensors:
+def tensors_of(inputs: Inputs, metadata: ProtocolMetadata | None) -> Tensors:
     return {
         name: from_array(name, value)
         if _is_array(value)
@@ -25,8 +25,8 @@ def tensors_of(inputs: Inputs, metadata: Metadata | None) -> Tensors:
     }
 
 
-def input_of(metadata: Metadata, name: str) -> Metadata:
-    described: dict[str, Metadata] = {tensor["name"]: tensor for tensor in metadata.get("inputs", ())}
+def input_of(metadata: ProtocolMetadata, name: str) -> ProtocolMetadata:
+    described: dict[str, ProtocolMetadata] = {tensor["name"]: tensor for tensor in metadata.get("inputs", ())}
     if name not in described:
         raise InvalidError(f"unknown input {listed([name])}; the inputs are {listed(described)}")
     return described[name]
@@ -43,7 +43,7 @@ def from_array(name: str, value: Any) -> Array:
     return array
 
 
-def from_plain(value: Any, tensor: Metadata) -> Array:
+def from_plain(value: Any, tensor: ProtocolMetadata) -> Array:
     """A number, a string or nested lists of them, in the datatype that `tensor` asks for."""
     name, datatype = tensor["name"], tensor["datatype"]
     if datatype == "BYTES":
@@ -59,7 +59,7 @@ def from_plain(value: Any, tensor: Metadata) -> Array:
     return with_rows(cast(array, tensor), tensor)
 
 
-def cast(array: Array, tensor: Metadata) -> Array:
+def cast(array: Array, tensor: ProtocolMetadata) -> Array:
     """Floats are rounded to the datatype's precision. Any other change of a value is refused."""
     datatype = tensor["datatype"]
     problem = f"{array.dtype} values came"
@@ -82,7 +82,7 @@ def cast(array: Array, tensor: Metadata) -> Array:
     raise InvalidError(f"input {tensor['name']!r}: expected {datatype}, but {problem}")
 
 
-def with_rows(array: Array, tensor: Metadata) -> Array:
+def with_rows(array: Array, tensor: ProtocolMetadata) -> Array:
     """One example without its batch axis becomes a batch of one, and a lone value fills a shape of ones."""
     shape = tensor["shape"]
     if array.ndim == 0 and all(size in (1, -1) for size in shape):

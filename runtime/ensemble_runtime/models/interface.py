@@ -17,7 +17,7 @@ from ensemble_runtime.tensors import Tensors
 # Gives the outputs by name, or as `calling.named` takes them. It may be an `async` function.
 Forward: TypeAlias = Callable[[Tensors], Any]
 # One checked pass, as `running/forward.py` runs it.
-Run: TypeAlias = Callable[[Tensors], Tensors]
+CheckedPass: TypeAlias = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)

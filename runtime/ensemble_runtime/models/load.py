@@ -17,7 +17,7 @@ from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.interface import Loaded, Run, Setup, bucket
+from ensemble_runtime.models.interface import CheckedPass, Loaded, Setup, bucket
 from ensemble_runtime.models.running.forward import CheckedForward, describe, repeated, size_of
 from ensemble_runtime.models.running.runner import Runner
 from ensemble_runtime.models.warmup.comparing import tolerance_of
@@ -174,7 +174,7 @@ def _loaded_again(setup: Setup) -> Loaded | None:
         return None
 
 
-def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Run:
+def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> CheckedPass:
     """Runs passes that no metric shows, from any thread but the event loop's."""
     work = CheckedForward(name, loaded)
 

@@ -24,7 +24,7 @@ class Manifest(NamedTuple):
     others: list[dict[str, Any]]  # documents of other kinds, such as the ConfigMaps that hold code
 
 
-class Entry(NamedTuple):
+class ServiceDocument(NamedTuple):
     """One service of a file, with what a further check may need to know."""
 
     service: EnsembleService
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     others: list[dict[str, Any]]
 
 
-Check: TypeAlias = Callable[[Entry], Iterable[Problem]]
+Check: TypeAlias = Callable[[ServiceDocument], Iterable[Problem]]
 
 
 class _Loader(yaml.CSafeLoader):
@@ -85,7 +85,9 @@ def read_manifest(path: Path, *checks: Check) -> Manifest:
         except SpecError as error:
             found = error.problems
         else:
-            found = [problem for check in checks for problem in check(Entry(service, data, path, others))]
+            found = [
+                problem for check in checks for problem in check(ServiceDocument(service, data, path, others))
+            ]
             if any(earlier.metadata == service.metadata for earlier in services):
                 message = "an earlier service here has this name, and would be overwritten; rename one"
                 found.append(Problem(("metadata", "name"), message))

@@ -16,7 +16,7 @@ _SCALE = {"replicas", "autoscaling"}
 _POD_SETTINGS = {field.alias for field in PodSettings.model_fields.values()}
 
 
-class Pod(NamedTuple):
+class PodDefinition(NamedTuple):
     """One Deployment in a cluster; one process a replica under `run --split`."""
 
     name: str  # `router`, or the model that hosts the others
@@ -58,7 +58,7 @@ class PodConfig(Section):
         return json.dumps(self.written(), sort_keys=True)
 
 
-def pods_of(service: EnsembleService) -> list[Pod]:
+def pods_of(service: EnsembleService) -> list[PodDefinition]:
     """The model pods, and last the router, whose revision is that of the whole service."""
     spec = service.spec
     auth = spec.auth.written() if spec.auth else None
@@ -67,14 +67,16 @@ def pods_of(service: EnsembleService) -> list[Pod]:
         if not host.colocate_with:
             models = [host, *(model for model in spec.models if model.colocate_with == host.name)]
             written = sorted((_without(m, {*_SCALE, "expose"}) for m in models), key=lambda m: m["name"])
-            pods.append(Pod(host.name, _hash([written, auth]), host, models))
+            pods.append(PodDefinition(host.name, _hash([written, auth]), host, models))
     whole = _without(spec, {"rollout"})
     whole.update(models=[_without(m, _SCALE) for m in spec.models], router=_without(spec.router, _SCALE))
     inside = [model for model in spec.models if model.colocate_with == ROUTER]
-    return [*pods, Pod(ROUTER, _hash(whole), spec.router, inside)]
+    return [*pods, PodDefinition(ROUTER, _hash(whole), spec.router, inside)]
 
 
-def config_of(service: EnsembleService, pod: Pod, addresses: Callable[[Pod], list[str]]) -> PodConfig:
+def config_of(
+    service: EnsembleService, pod: PodDefinition, addresses: Callable[[PodDefinition], list[str]]
+) -> PodConfig:
     """A pod's configuration. Given the same addresses, it changes only when the pod's revision does."""
     config: dict[str, Any] = {
         "service": service.metadata.name,

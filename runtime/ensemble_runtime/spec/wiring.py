@@ -15,14 +15,14 @@ from ensemble_runtime.spec.service import REQUEST, Spec
 from ensemble_runtime.spec.step import Combine, Step
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     step: str
     tensor: str | None  # None stands for the step's only output
 
 
-def source_of(reference: str) -> Source:
+def source_of(reference: str) -> TensorSource:
     step, dot, tensor = reference.partition(".")
-    return Source(step, tensor if dot else None)
+    return TensorSource(step, tensor if dot else None)
 
 
 def steps_of(spec: Spec) -> list[Step]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.tensors import Array
 
-Layout: TypeAlias = Literal["HWC", "CHW", "NHWC", "NCHW"]
+ImageLayout: TypeAlias = Literal["HWC", "CHW", "NHWC", "NCHW"]
 
 
 class Axis(NamedTuple):

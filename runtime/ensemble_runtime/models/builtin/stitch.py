@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.builtin.grid import GRID, Axis, Grid, Layout, as_nhwc
+from ensemble_runtime.models.builtin.grid import GRID, Axis, Grid, ImageLayout, as_nhwc
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.fields import Datatype, Section
 from ensemble_runtime.tensors import FLOATS, Array
@@ -25,7 +25,7 @@ class Span(NamedTuple):
 class Stitch(Section):
     blend: Literal["linear", "mean", "crop"] | None = None
     datatype: Datatype = "FP32"
-    layout: Layout | None = None
+    layout: ImageLayout | None = None
 
     @model_validator(mode="after")
     def _only_numbers_blend(self) -> Self:

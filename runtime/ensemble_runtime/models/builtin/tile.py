@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.builtin.grid import GRID, Axis, Grid, Layout, as_nhwc
+from ensemble_runtime.models.builtin.grid import GRID, Axis, Grid, ImageLayout, as_nhwc
 from ensemble_runtime.signature import Dim, Signature, TensorType
 from ensemble_runtime.spec.fields import Count, Datatype, Section
 from ensemble_runtime.tensors import Array
@@ -25,7 +25,7 @@ class Tile(Section):
     overlap: Pair = [0, 0]
     channels: Count = 3
     datatype: Datatype = "FP32"
-    layout: Layout = "HWC"
+    layout: ImageLayout = "HWC"
     patch_layout: Literal["HWC", "CHW"] | None = None
 
     @model_validator(mode="after")

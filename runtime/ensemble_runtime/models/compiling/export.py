@@ -107,7 +107,8 @@ def session_of(program: ExportedProgram, threads: int) -> Any:
     onnxscript.optimizer.fold_constants(converted.model)  # without which batch norms are not fused
     onnxscript.optimizer.remove_unused_nodes(converted.model)
     options = options_for(threads)
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # neighbours may share its cores
+    # Idle threads must not spin, because other models may share these cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_mem_pattern = False  # or it keeps a plan for every shape that it has seen
     model = converted.model_proto.SerializeToString()
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
-class Operation(NamedTuple):
+class TypedOperation(NamedTuple):
     name: str
     takes: str  # the datatypes among its tensors, in alphabetical order; empty if it takes none
     gives: str
@@ -21,8 +21,8 @@ class Operation(NamedTuple):
         return f"{self.name} from {self.takes.replace(' ', ' and ') or 'numbers'} to {self.gives}"
 
 
-def _each(names: str, *types: tuple[str, str]) -> set[Operation]:
-    return {Operation(name, takes, gives) for name in names.split() for takes, gives in types}
+def _each(names: str, *types: tuple[str, str]) -> set[TypedOperation]:
+    return {TypedOperation(name, takes, gives) for name in names.split() for takes, gives in types}
 
 
 _FLOAT = ("float32", "float32")
@@ -63,7 +63,7 @@ _CASTS = _each(
     ("float32", "uint8"),
 )
 _CASTS |= {
-    Operation("type_as", " ".join(sorted({takes, gives})), gives) for takes in _NAMES for gives in _NAMES
+    TypedOperation("type_as", " ".join(sorted({takes, gives})), gives) for takes in _NAMES for gives in _NAMES
 }
 _ARITHMETIC = (
     _each("abs add.Tensor clamp clamp_max clamp_min maximum min.other max.other minimum", *_NUMBERS)
@@ -117,7 +117,7 @@ _LAYERS = _each(
 # Python's own operators, on the sizes of tensors.
 _SIZES = _each("add floordiv mod mul sub sym_max sym_min", ("", "SymInt"))
 
-ALLOWED: frozenset[Operation] = frozenset().union(
+ALLOWED: frozenset[TypedOperation] = frozenset().union(
     _LAYOUT, _PIXELS, _LOOKUPS, _CONSTANTS, _CASTS, _ARITHMETIC, _LOGIC, _REDUCTIONS, _LAYERS, _SIZES
 )
 
@@ -125,7 +125,7 @@ ALLOWED: frozenset[Operation] = frozenset().union(
 _BOOKKEEPING = ("_assert_tensor_metadata", "getitem", "sym_numel", "sym_size.int")
 
 
-def operations_of(graph: Graph) -> Iterator[tuple[Node, Operation]]:
+def operations_of(graph: Graph) -> Iterator[tuple[Node, TypedOperation]]:
     for node in graph.nodes:
         if node.op != "call_function":
             continue
@@ -136,7 +136,7 @@ def operations_of(graph: Graph) -> Iterator[tuple[Node, Operation]]:
             takes = _datatypes([source.meta.get("val") for source in node.all_input_nodes])
             value = node.meta.get("val")
             gives = _datatypes(value if isinstance(value, list | tuple) else [value])
-            yield node, Operation(name, takes, gives or type(value).__name__)
+            yield node, TypedOperation(name, takes, gives or type(value).__name__)
 
 
 def _datatypes(values: Any) -> str:

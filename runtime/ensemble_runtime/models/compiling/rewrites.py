@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ensemble_runtime.models.compiling.operations import Operation, arguments_of, operations_of
+from ensemble_runtime.models.compiling.operations import TypedOperation, arguments_of, operations_of
 
 # The square of a larger value is near the end of float32, where the two libraries overflow differently.
 LARGEST = 1e18
@@ -131,7 +131,7 @@ def rewrite(graph: Graph) -> None:
         verdict.kwargs = {}
 
 
-def _check_of(node: Node, operation: Operation) -> tuple[Callable[[Tensor], Tensor], Any] | None:
+def _check_of(node: Node, operation: TypedOperation) -> tuple[Callable[[Tensor], Tensor], Any] | None:
     name = operation.name
     if name in _INDEX_ARGUMENTS:
         return _is_not_negative, arguments_of(node)[_INDEX_ARGUMENTS[name]]

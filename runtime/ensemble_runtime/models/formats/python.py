@@ -14,7 +14,7 @@ from typing import Any
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
-from ensemble_runtime.models.formats.neighbours import importing_from, is_from
+from ensemble_runtime.models.formats.sibling_imports import importing_from, is_from
 from ensemble_runtime.models.interface import Loaded, Setup, files_in
 from ensemble_runtime.models.running.forward import describe
 from ensemble_runtime.models.signatures.declared import signature_of

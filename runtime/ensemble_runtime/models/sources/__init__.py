@@ -11,13 +11,13 @@ from ensemble_runtime.spec.placement import PodConfig
 
 __all__ = ["Artifact", "fetch"]
 
-# The module that reads each remote scheme, and the extra that brings its library.
+# The module and the class that read each remote scheme, and the extra that brings its library.
 _REMOTE = {
-    "hf": ("hub", "[huggingface]"),
-    "s3": ("bucket", "[cloud]"),
-    "gs": ("bucket", "[cloud]"),
-    "az": ("bucket", "[cloud]"),
-    "https": ("web", ""),
+    "hf": ("hub", "HubSource", "[huggingface]"),
+    "s3": ("bucket", "BucketSource", "[cloud]"),
+    "gs": ("bucket", "BucketSource", "[cloud]"),
+    "az": ("bucket", "BucketSource", "[cloud]"),
+    "https": ("web", "WebSource", ""),
 }
 
 
@@ -35,9 +35,9 @@ def fetch(model: Model, config: PodConfig) -> Artifact:
 
 
 def _source(model: Model) -> Source:
-    module, extra = _REMOTE[model.scheme or ""]
+    module, class_name, extra = _REMOTE[model.scheme or ""]
     try:
-        source: Source = importlib.import_module(f"{__name__}.{module}").Reader(model)
+        source: Source = getattr(importlib.import_module(f"{__name__}.{module}"), class_name)(model)
     except ModuleNotFoundError as error:
         raise LoadError(f"{error.name} is missing; run: pip install 'ensemble-serving{extra}'") from None
     return source

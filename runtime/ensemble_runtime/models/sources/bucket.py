@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _CLIENT: "ClientConfig" = {"timeout": "24h", "read_timeout": "60s", "allow_http": True}
 
 
-class Reader:
+class BucketSource:
     selection = ""
 
     def __init__(self, model: Model) -> None:

@@ -36,7 +36,7 @@ class _Files(NamedTuple):
     entry: str
 
 
-class Reader:
+class HubSource:
     def __init__(self, model: Model) -> None:
         self.uri = model.uri or ""
         self._format = "python" if model.is_python else model.format or ""

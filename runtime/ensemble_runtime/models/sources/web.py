@@ -13,7 +13,7 @@ from ensemble_runtime.spec.model import Model
 redact_log("httpx")
 
 
-class Reader:
+class WebSource:
     selection = ""
 
     def __init__(self, model: Model) -> None:

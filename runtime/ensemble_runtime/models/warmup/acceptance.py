@@ -8,7 +8,7 @@ import numpy as np
 
 from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.interface import Loaded, Run
+from ensemble_runtime.models.interface import CheckedPass, Loaded
 from ensemble_runtime.models.warmup.samples import Samples, is_mask, largest
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import FLOATS
@@ -39,9 +39,9 @@ class RefusedError(Exception):
     """The model takes none of the samples, which need not be a fault of its own."""
 
 
-def accepted(loaded: Loaded, run: Run) -> Samples:
+def accepted(loaded: Loaded, run: CheckedPass) -> Samples:
     """Samples of which the model has taken a few rows."""
-    why = "no input can be made up for it"
+    why = "no sample input can be generated for it"
     for samples in _candidates(loaded):
         try:
             run(samples.make(min(FEW_ROWS, loaded.max_rows or FEW_ROWS)))
@@ -97,7 +97,7 @@ def _varying(signature: Signature) -> list[TensorType]:
     return [tensor for tensor in numbers if not is_mask(tensor)]
 
 
-def widened(samples: Samples, run: Run, usual_seconds: float) -> Samples:
+def widened(samples: Samples, run: CheckedPass, usual_seconds: float) -> Samples:
     """The same samples with values as large as the model takes, such as token ids up to its vocabulary."""
     tensors = _varying(samples.signature)
     integers = [tensor for tensor in tensors if tensor.datatype not in FLOATS]
@@ -118,7 +118,7 @@ def widened(samples: Samples, run: Run, usual_seconds: float) -> Samples:
     return samples
 
 
-def _is_taken(samples: Samples, group: list[TensorType], run: Run, limit: float) -> bool:
+def _is_taken(samples: Samples, group: list[TensorType], run: CheckedPass, limit: float) -> bool:
     """A value may be a number of steps, so values stop growing where a pass starts to take longer."""
     seconds = seconds_for_a_row(samples, run, group)
     if seconds is not None and limit < seconds < limit + 1:  # perhaps it only waited for a core
@@ -126,7 +126,7 @@ def _is_taken(samples: Samples, group: list[TensorType], run: Run, limit: float)
     return seconds is not None and seconds <= limit
 
 
-def seconds_for_a_row(samples: Samples, run: Run, highest: Sequence[TensorType] = ()) -> float | None:
+def seconds_for_a_row(samples: Samples, run: CheckedPass, highest: Sequence[TensorType] = ()) -> float | None:
     """With the given inputs at their highest values. None if the row is refused."""
     inputs = samples.make(1)
     inputs |= {t.name: np.full_like(inputs[t.name], samples.highest[t.name]) for t in highest}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ensemble_runtime.batching.rows import merge, take, trim
-from ensemble_runtime.models.interface import Run
+from ensemble_runtime.models.interface import CheckedPass
 from ensemble_runtime.models.warmup.comparing import distance, noise, same
 from ensemble_runtime.signature import BATCH, Signature, TensorType
 from ensemble_runtime.tensors import FLOATS, Array, Tensors
@@ -28,7 +28,7 @@ class Trial:
     """One batch and the model's answer to it. Each check gives the name of an output that fails it."""
 
     signature: Signature
-    run: Run
+    run: CheckedPass
     inputs: Tensors
     answer: Tensors
     tolerance: float

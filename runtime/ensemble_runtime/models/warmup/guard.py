@@ -3,7 +3,7 @@
 import logging
 
 from ensemble_runtime.errors import MixedRowsError, ServingError
-from ensemble_runtime.models.interface import Run
+from ensemble_runtime.models.interface import CheckedPass
 from ensemble_runtime.models.warmup.checks import Trial
 from ensemble_runtime.models.warmup.comparing import is_uniform
 from ensemble_runtime.signature import Signature
@@ -21,7 +21,7 @@ _ROUNDING = 1e-2  # real values may be large, and their rounding with them
 class Guard:
     """For passes whose rows were merged or sliced. Once one fails, the batchers send each request whole."""
 
-    def __init__(self, name: str, signature: Signature, run: Run, tolerance: float) -> None:
+    def __init__(self, name: str, signature: Signature, run: CheckedPass, tolerance: float) -> None:
         self._name = name
         self._signature = signature
         self._run = run

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ensemble_runtime.models.interface import Run
+from ensemble_runtime.models.interface import CheckedPass
 from ensemble_runtime.models.signatures.scores import with_observed_scores
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
@@ -14,7 +14,7 @@ _KEPT_ELEMENTS = 2**20
 class Observer:
     """Runs passes, and remembers their sizes and some of their outputs."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: CheckedPass) -> None:
         self._run = run
         self._kept: list[Tensors] = []
         self._elements = 0

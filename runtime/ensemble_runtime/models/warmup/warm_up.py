@@ -9,7 +9,7 @@ import numpy as np
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import ServingError
 from ensemble_runtime.models.calling import SignatureError
-from ensemble_runtime.models.interface import Loaded, Run
+from ensemble_runtime.models.interface import CheckedPass, Loaded
 from ensemble_runtime.models.signatures.declared import resized
 from ensemble_runtime.models.warmup import acceptance
 from ensemble_runtime.models.warmup.acceptance import FEW_ROWS, MOST_ELEMENTS, RefusedError, free_dims
@@ -42,7 +42,7 @@ class _DependentError(Exception):
     """Why the model cannot be batched."""
 
 
-def warm_up(name: str, loaded: Loaded, run: Run, max_rows: int, device: str) -> Verdict:
+def warm_up(name: str, loaded: Loaded, run: CheckedPass, max_rows: int, device: str) -> Verdict:
     signature = loaded.signature
     observer = Observer(run)
     try:
@@ -55,7 +55,7 @@ def warm_up(name: str, loaded: Loaded, run: Run, max_rows: int, device: str) -> 
 
 
 class _WarmUp:
-    def __init__(self, name: str, loaded: Loaded, run: Run, max_rows: int, device: str) -> None:
+    def __init__(self, name: str, loaded: Loaded, run: CheckedPass, max_rows: int, device: str) -> None:
         self._name = name
         self._loaded = loaded
         self._signature = loaded.signature
@@ -96,7 +96,7 @@ class _WarmUp:
         else:
             for kind, trial in trials.items():
                 self._check_rows(trial, self._tolerance if kind == "ordinary" else np.inf)
-            unproven = "a full batch takes too long" if is_slow else self._doubt(list(trials.values()))
+            unproven = "a full batch takes too long" if is_slow else self._why_unproven(list(trials.values()))
         if signature.padded_dims:
             try:
                 changed = self._changed_by_padding(samples)
@@ -172,7 +172,7 @@ class _WarmUp:
             why = f"output {name!r} for a row alone is not what it is in a batch"
             raise _DependentError(f"its rows affect each other: {why}")
 
-    def _doubt(self, trials: list[Trial]) -> str | None:
+    def _why_unproven(self, trials: list[Trial]) -> str | None:
         signature = self._signature
         if acceptance.takes_unknown_bytes(signature):
             return "sample texts may be unlike its real inputs"

@@ -12,7 +12,7 @@ from ensemble_runtime.models.analysis.sizes import Shape, Size, symbol
 from ensemble_runtime.models.analysis.values import UNKNOWN, MixedError, Value
 
 
-class Inference:
+class ShapeInference:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.versions = {entry.domain: entry.version for entry in model.opset_import}
         self.types = {tensor.name: tensor.type.tensor_type.elem_type for tensor in model.graph.input}

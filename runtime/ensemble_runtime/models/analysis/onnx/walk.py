@@ -15,7 +15,7 @@ from ensemble_runtime.models.analysis.onnx import elements, operations
 from ensemble_runtime.models.analysis.onnx.extensions import EXTENSION_SHAPES
 from ensemble_runtime.models.analysis.onnx.facts import described, is_random, name_of, subgraphs_of
 from ensemble_runtime.models.analysis.onnx.indices import indices_of
-from ensemble_runtime.models.analysis.onnx.inference import Inference, unknown
+from ensemble_runtime.models.analysis.onnx.inference import ShapeInference, unknown
 from ensemble_runtime.models.analysis.onnx.operation import Operation
 from ensemble_runtime.models.analysis.onnx.shapes import SHAPES, broadcast
 from ensemble_runtime.models.analysis.sizes import ROW_COUNT, Shape, Size, depends_on_rows, symbol
@@ -67,7 +67,7 @@ def follow_rows(model: onnx.ModelProto, signature: Signature, fixed_rows: int | 
 class _Walk:
     def __init__(self, model: onnx.ModelProto, count: Size) -> None:
         self.count = count
-        self._inference = Inference(model)
+        self._inference = ShapeInference(model)
 
     def run(self, graph: onnx.GraphProto, known: MutableMapping[str, Value]) -> list[Value]:
         for tensor in graph.initializer:

@@ -24,7 +24,7 @@ _TRIALS = ({BATCH: 2, "length": 5}, {BATCH: 3, "length": 7})
 def load(pretrained: Pretrained) -> Loaded:
     setup, model = pretrained.setup, pretrained.setup.model
     inputs = _listed(_inputs(pretrained), model.inputs)
-    if pretrained.kind is None:  # such as audio, for which no input can be made up
+    if pretrained.kind is None:  # such as audio, for which we cannot generate a sample input
         signature = signature_of(model)
     else:
         signature = signature_of(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.formats import neighbours
+from ensemble_runtime.models.formats import sibling_imports
 from ensemble_runtime.models.load import load_models
 from tests.models.loading import pod, run
 from tests.serving import python_model
@@ -13,7 +13,7 @@ from tests.serving import python_model
 @pytest.fixture
 def two_models(tmp_path, monkeypatch):
     """Each has `<library>/k.py`, with a factor of its own."""
-    monkeypatch.setattr(neighbours, "_folders", [])
+    monkeypatch.setattr(sibling_imports, "_folders", [])
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def make(library, code):
