@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ensemble_operator.scaling import Load
 from ensemble_runtime.spec.fields import seconds
-from ensemble_runtime.spec.placement import Pod
+from ensemble_runtime.spec.placement import PodDefinition
 from ensemble_runtime.spec.service import ROUTER
 
 _CPU, _BUSY = "process_cpu_seconds_total", "ensemble_busy_seconds_total"
@@ -21,12 +21,12 @@ _ROWS, _PASS, _QUEUE = (
 _WHOLE = "ensemble_graph_whole"
 _READ = (_CPU, _BUSY, *(f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")))
 
-Series: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its `model` label
+Counters: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its `model` label
 
 
 class Reading(NamedTuple):
     time: float
-    counters: Series
+    counters: Counters
     whole: bool = False  # it is a router that has met every model of its graph, and they fit
 
     @classmethod
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
             raise ValueError("these are not a serving pod's metrics")
         return cls(time, counters, any(sample.value for sample in samples if sample.name == _WHOLE))
 
-    def rates_since(self, last: "Reading") -> Series | None:
+    def rates_since(self, last: "Reading") -> Counters | None:
         """None if the process restarted in between."""
         elapsed = self.time - last.time
         rates = {
@@ -48,13 +48,11 @@ class Reading(NamedTuple):
         return rates if min(rates.values()) >= 0 else None
 
 
-def loads_of(pod: Pod, replicas: Sequence[Series], routers: Sequence[Series]) -> list[Load]:
+def loads_of(pod: PodDefinition, replicas: Sequence[Counters], routers: Sequence[Counters]) -> list[Load]:
     """One for each model in the pod, and one for a router's own work. The heaviest will decide."""
     if not replicas:
         return []
     loads = [Load(_busy(replicas, (_CPU, ""), _usable_cpu(pod)))] if pod.name == ROUTER else []
-    # Where requests travel the graph in batches, they wait for its slowest model at the router's door.
-    at_the_door = _mean(replicas if pod.name == ROUTER else routers, _QUEUE, ROUTER)
     for model in pod.models:
         # Most waiting is done at the routers, which hand a replica only what it can start soon.
         waits = [
@@ -65,24 +63,24 @@ def loads_of(pod: Pod, replicas: Sequence[Series], routers: Sequence[Series]) ->
             Load(
                 busy=_busy(replicas, (_BUSY, model.name), 1),
                 fullness=_mean(replicas, _ROWS, model.name) / model.batching.max_batch_size,
-                wait_seconds=at_the_door + sum(max(wait - delay, 0) for wait in waits),
+                wait_seconds=sum(max(wait - delay, 0) for wait in waits),
                 pass_seconds=_mean(replicas, _PASS, model.name),
             )
         )
     return loads
 
 
-def _busy(pods: Sequence[Series], name: tuple[str, str], full: float) -> float:
+def _busy(pods: Sequence[Counters], name: tuple[str, str], full: float) -> float:
     # A long pass is counted whole in the interval in which it ends.
     return sum(min(rates.get(name, 0) / full, 1) for rates in pods)
 
 
-def _mean(pods: Sequence[Series], histogram: str, model: str) -> float:
+def _mean(pods: Sequence[Counters], histogram: str, model: str) -> float:
     total, count = (sum(r.get((f"{histogram}_{part}", model), 0) for r in pods) for part in ("sum", "count"))
     return total / count if count else 0
 
 
-def _usable_cpu(pod: Pod) -> float:
+def _usable_cpu(pod: PodDefinition) -> float:
     """A router is one event loop: it can use one core, or less if its limit says so."""
     try:
         return min(float(parse_quantity((pod.settings.resources or {})["limits"]["cpu"])), 1) or 1

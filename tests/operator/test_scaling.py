@@ -110,10 +110,6 @@ def test_the_load_is_read_from_the_runtimes_own_metrics():
 
     rates = after.rates_since(before)
     assert loads_of(pod, [rates, rates], routers=[rates]) == [pytest.approx(Load(1.2, 0.5, 0.2, 1.5))]
-    door = {
-        (f"ensemble_queue_duration_seconds_{part}", "router"): n for part, n in (("sum", 6), ("count", 2))
-    }
-    assert loads_of(pod, [rates], routers=[door])[0].wait_seconds == pytest.approx(3.1)
     restarted = Reading(10, dict.fromkeys(after.counters, 0))
     assert restarted.rates_since(after) is None
 
