@@ -12,7 +12,7 @@ import orjson
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.link import frames
-from ensemble_runtime.link.reader import Reader
+from ensemble_runtime.link.channel import Reader
 from ensemble_runtime.protocol import json_data, protobuf, rest
 from ensemble_runtime.protocol.messages import Request, Response
 from ensemble_runtime.protocol.schema import message

@@ -7,8 +7,9 @@ import numpy as np
 from aiohttp import web
 
 from ensemble_runtime.link import frames
-from ensemble_runtime.link.host import Host
-from ensemble_runtime.link.pool import LinkedModel, Pool
+from ensemble_runtime.link.discovery import Discovery
+from ensemble_runtime.link.pool import LinkedModel
+from ensemble_runtime.link.server import LinkServer
 from ensemble_runtime.requests.admission import Activity
 from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Call
@@ -33,11 +34,11 @@ class Echo:
         self.holds, self.sizes, self.calls, self.answers = holds, [], [], []
         hello = frames.Hello(frames.PROTOCOL, "s", revision, {"m": frames.Offer(digest, BYTES, 32, 1)})
         self.activity = Activity()
-        self.host = Host(hello, {"m": self}, self.activity, Keys(None), key_grace_seconds=1)
+        self.link_server = LinkServer(hello, {"m": self}, self.activity, Keys(None), key_grace_seconds=1)
 
     @property
     def transport(self):
-        (channel,) = self.host._channels
+        (channel,) = self.link_server._channels
         return channel.transport
 
     def infer(self, inputs, call):
@@ -55,14 +56,16 @@ async def linked(*replicas, admitted=None):
     loop, addresses = asyncio.get_running_loop(), []
     async with contextlib.AsyncExitStack() as stack:
         for replica in replicas:
-            replica.server = web.Server(replica.host.serve, handler_cancellation=True)
+            replica.server = web.Server(replica.link_server.serve, handler_cancellation=True)
             port = await loop.create_server(replica.server, "127.0.0.1", 0)
             stack.push_async_callback(replica.server.shutdown, 1)
-            stack.push_async_callback(until, lambda replica=replica: not replica.host._tasks)
+            stack.push_async_callback(until, lambda replica=replica: not replica.link_server._tasks)
             stack.callback(port.close)
             addresses.append(f"127.0.0.1:{port.sockets[0].getsockname()[1]}")
-        pool = Pool("s", Link(models=["m"], revision="r", addresses=addresses), Keys(None), lambda: None)
-        running = asyncio.create_task(pool.run())
+        link = Link(models=["m"], revision="r", addresses=addresses)
+        discovery = Discovery("s", link, Keys(None), changed=lambda: None)
+        pool = discovery.pool
+        running = asyncio.create_task(discovery.run())
         stack.push_async_callback(asyncio.wait, [running])
         stack.callback(running.cancel)
         await until(lambda: len(pool.active) == (len(replicas) if admitted is None else admitted))

@@ -99,6 +99,6 @@ async def test_a_replica_can_wait_until_its_large_answer_has_left():
         await until(lambda: echo.answers)
         echo.answers[0].set_result({"y": pattern(50 * MIB)})
         await asyncio.sleep(0)
-        await echo.host.flushed()
+        await echo.link_server.flushed()
         echo.transport.close()
         assert np.array_equal((await answer)["y"], pattern(50 * MIB))

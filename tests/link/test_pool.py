@@ -8,7 +8,7 @@ import pytest
 
 from ensemble_runtime.errors import UnavailableError
 from ensemble_runtime.link import channel
-from ensemble_runtime.link.reader import Reader
+from ensemble_runtime.link.channel import Reader
 from ensemble_runtime.models.running import watchdog
 from tests.link.pair import Echo, linked, pattern, send, until
 
@@ -43,11 +43,11 @@ async def test_a_replica_of_another_revision_or_artifact_is_never_used(caplog):
 
 async def test_a_draining_replica_gets_work_only_if_there_is_no_other():
     async with linked(one := Echo(), two := Echo()) as pool:
-        one.host.drain()
+        one.link_server.drain()
         await until(lambda: len(pool.active) == 1)
         await asyncio.gather(*[send(pool) for _ in range(4)])
         assert (len(one.calls), len(two.calls)) == (0, 4)
-        two.host.drain()
+        two.link_server.drain()
         await until(lambda: not pool.active)
         assert (await send(pool))["y"].tolist() == [[0]]
 
@@ -69,7 +69,7 @@ async def test_a_replica_says_when_its_model_is_stuck_and_is_passed_over_until_i
 ):
     async with linked(hung := Echo(), well := Echo()) as pool:
         # Both would read this process's one watchdog; in real life each has its own.
-        monkeypatch.setattr(well.host._hello, "offers", {})
+        monkeypatch.setattr(well.link_server._hello, "offers", {})
         monkeypatch.setattr(watchdog, "running", {"a pass that nobody waits for": ("m", math.inf)})
         await until(lambda: any(replica.stuck for replica in pool.active))
         await asyncio.gather(*[send(pool) for _ in range(6)])
@@ -85,7 +85,7 @@ async def test_a_silent_replica_is_first_passed_over_and_then_dropped(quick_beat
         await until(lambda: sorted(replica.load("m")[0] for replica in pool.active) == [False, True])
         await asyncio.gather(*[send(pool) for _ in range(6)])
         assert (len(one.calls), len(two.calls)) == (0, 6)
-        two.host.drain()
+        two.link_server.drain()
         await until(lambda: len(pool.active) == 1)
         answer = send(pool)
         monkeypatch.setattr(channel, "SILENT_BEATS", 10)
@@ -97,13 +97,13 @@ async def test_links_that_fail_or_end_leave_no_buffers_for_the_collector(monkeyp
     def readers():
         return sum(type(each) is Reader for each in gc.get_objects())
 
-    monkeypatch.setattr("ensemble_runtime.link.pool._RELAXED_SECONDS", 0.005)
+    monkeypatch.setattr("ensemble_runtime.link.discovery._SEARCH_SECONDS", 0.005)
     gc.collect()
     gc.disable()
     try:
         async with linked(Echo(), stale := Echo(revision="q"), admitted=1):
             tried = set()
-            await until(lambda: tried.update(stale.host._tasks) or len(tried) >= 5)
+            await until(lambda: tried.update(stale.link_server._tasks) or len(tried) >= 5)
             assert readers() <= 4  # two for each link that may be open
     finally:
         gc.enable()

@@ -47,7 +47,7 @@ class Infer(_Message):
     id: int
     model: str
     tensors: Listed
-    seconds_left: float  # not a time, because the two clocks differ
+    seconds_left: float  # a duration, because the clocks of the two pods differ
     priority: int
     suspect: bool
     trace: dict[str, str] | None
@@ -76,10 +76,12 @@ class Drain(_Message):
 
 
 class Beat(_Message):
-    """Sent by both ends, so that silence means death."""
+    """A heartbeat. Both ends send it, so that each notices when the other stops responding."""
 
-    stuck: tuple[str, ...] = ()  # models whose every instance is in the pass that it was in a beat ago
-    authorizations: tuple[str, ...] = ()  # the router's current keys, so that its link outlives a rotation
+    # From a replica: the models whose instances have all been in the same pass since the last beat.
+    stuck: tuple[str, ...] = ()
+    # From a router: its current keys, so that the link stays open when keys are rotated.
+    authorizations: tuple[str, ...] = ()
 
 
 class Piece(_Message):
@@ -95,7 +97,7 @@ _decoder = msgspec.msgpack.Decoder(Message)
 
 
 def opening(message: Message, size: int) -> bytes:
-    """All of a frame but its `size` bytes of data."""
+    """Return the start of a frame, which `size` bytes of data must follow."""
     head = _encode(message)
     return PREFIX.pack(len(head), size) + head
 
@@ -109,18 +111,20 @@ def decode(head: memoryview) -> Message:
 
 
 def pack(tensors: Tensors) -> tuple[Listed, list[memoryview]]:
-    """What a message says of the tensors, and its data: views of them, each at an aligned offset."""
-    listed, data = [], []
+    """Return a description of the tensors, and views of their bytes with padding that aligns each."""
+    listed = []
+    data = []
     for name, array in tensors.items():
         raw = memoryview(to_bytes(array))
         listed.append((name, DATATYPES[array.dtype], array.shape, len(raw)))
         data += [part for part in (raw, _GAP[: -len(raw) % _ALIGNMENT]) if part]
-    size_of(listed)
+    size_of(listed)  # raises if they are too large
     return listed, data
 
 
 def unpack(listed: Listed, data: memoryview) -> Tensors:
-    tensors, at = {}, 0
+    tensors = {}
+    at = 0
     for name, datatype, shape, size in listed:
         check_header(name, datatype, shape)
         tensors[name] = from_bytes(name, datatype, shape, data[at : at + size])

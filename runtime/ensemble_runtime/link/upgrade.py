@@ -21,7 +21,10 @@ SECONDS = 5
 
 @contextlib.asynccontextmanager
 async def dial(host: str, port: int, headers: Mapping[str, str], channel: Channel) -> AsyncIterator[None]:
-    """The router speaks first after the switch, so nothing of the link is read here by mistake."""
+    """Connect `channel` to a replica.
+
+    The replica sends no frame before the router has sent one, so none is read with the HTTP response.
+    """
     with contextlib.ExitStack() as stack:
         try:
             async with asyncio.timeout(SECONDS):
@@ -34,12 +37,10 @@ async def dial(host: str, port: int, headers: Mapping[str, str], channel: Channe
                 status = (await reader.readuntil(b"\r\n\r\n"))[9:12]
         except (OSError, EOFError, asyncio.LimitOverrunError):
             raise UnavailableError("it is not there") from None
+        if status == b"401":
+            raise UnauthorizedError("it refuses this key")
         if status != b"101":
-            raise (
-                UnauthorizedError("it refuses this key")
-                if status == b"401"
-                else UnavailableError("it is loading")
-            )
+            raise UnavailableError("it is loading")
         writer.transport.set_protocol(channel)
         channel.connection_made(writer.transport)
         yield

@@ -14,8 +14,9 @@ from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
 from ensemble_runtime.link import frames
-from ensemble_runtime.link.host import Host
+from ensemble_runtime.link.discovery import Discovery
 from ensemble_runtime.link.pool import LinkedModel, Pool
+from ensemble_runtime.link.server import LinkServer
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.requests.admission import Activity
@@ -44,7 +45,7 @@ class Pod:
         self._alone = [m.name for m in spec.models if m.expose] if spec else [m.name for m in config.models]
         self.names = [config.service, *self._alone] if spec else self._alone
         self.endpoints: dict[str, Endpoint] = {}
-        self.host: Host | None = None  # a model pod's end of the links, once its models are loaded
+        self.host: LinkServer | None = None  # a model pod's end of the links, once its models are loaded
         self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
         self.started = asyncio.Event()  # it can answer, and counts as able to from then on
@@ -75,8 +76,9 @@ class Pod:
             asyncio.TaskGroup() as group,
         ):
             for link in self.config.links:
-                self.pools.append(pool := Pool(self.config.service, link, self.keys, self._changed.set))
-                group.create_task(pool.run())
+                discovery = Discovery(self.config.service, link, self.keys, self._changed.set)
+                self.pools.append(discovery.pool)
+                group.create_task(discovery.run())
             for step in self.config.spec.steps if self.config.spec else ():
                 if step.remote:
                     group.create_task(self._reach(session, step))
@@ -119,7 +121,7 @@ class Pod:
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
             grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS
-            self.host = Host(hello, self._models, self.activity, self.keys, key_grace_seconds=grace)
+            self.host = LinkServer(hello, self._models, self.activity, self.keys, key_grace_seconds=grace)
 
     async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
         assert step.remote

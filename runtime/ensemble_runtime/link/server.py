@@ -21,7 +21,7 @@ from ensemble_runtime.servable import Answer, Call, Servable
 log = logging.getLogger(__name__)
 
 
-class Host:
+class LinkServer:
     def __init__(
         self,
         hello: frames.Hello,
@@ -32,23 +32,26 @@ class Host:
     ) -> None:
         self._keys = keys
         self._key_grace_seconds = key_grace_seconds
-        self._hello, self._models, self._activity = hello, models, activity
+        self._hello = hello
+        self._models = models
+        self._activity = activity
         self._channels: set[Channel] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
-        carrying = self._carry(upgrade.accept(request), request.headers.get("Authorization", ""))
-        self._tasks.add(task := asyncio.create_task(carrying))
+        connection = upgrade.accept(request)
+        task = asyncio.create_task(self._run_link(connection, request.headers.get("Authorization", "")))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return web.Response()  # which goes nowhere
+        return web.Response()  # never sent, because aiohttp no longer has the connection
 
-    async def _carry(self, connection: socket.socket, authorization: str) -> None:
+    async def _run_link(self, connection: socket.socket, authorization: str) -> None:
         authorizations = [authorization]
         pending: dict[int, Answer] = {}
-        spoken = asyncio.Event()
+        first_frame = asyncio.Event()
 
         def receive(message: frames.Message, data: memoryview) -> None:
-            spoken.set()
+            first_frame.set()
             if isinstance(message, frames.Beat) and message.authorizations:
                 authorizations[:] = message.authorizations
             self._receive(channel, pending, message, data)
@@ -57,7 +60,7 @@ class Host:
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: channel, connection)
         checking = asyncio.create_task(self._close_without_key(transport, authorizations))
         try:
-            await asyncio.wait_for(spoken.wait(), upgrade.SECONDS)
+            await asyncio.wait_for(first_frame.wait(), upgrade.SECONDS)
             channel.send(self._hello)
             if self._activity.draining:
                 channel.send(frames.Drain())
@@ -73,7 +76,7 @@ class Host:
                 answer.cancel()
 
     async def _close_without_key(self, transport: asyncio.Transport, authorizations: list[str]) -> None:
-        """Not at once, because a changed Secret reaches the two ends of a link at different times."""
+        """Wait before closing, because a changed Secret reaches pods at different times."""
         refused_seconds = 0
         while refused_seconds < self._key_grace_seconds:
             await asyncio.sleep(1)
@@ -86,12 +89,12 @@ class Host:
             channel.send(frames.Drain())
 
     async def flushed(self) -> None:
-        """A large result may still be on its way. A router that has stopped reading falls silent."""
+        """Wait until every result has been sent, or its link has closed."""
         while any(channel.sending for channel in self._channels):
             await asyncio.sleep(0.05)
 
     def _beat(self, seen: set[object]) -> frames.Beat:
-        """`seen` holds the passes that were running at this link's last beat."""
+        """Make a link's next beat. `seen` holds the passes that were running at its last one."""
         running = watchdog.running.copy()
         held = Counter(running[key][0] for key in running.keys() & seen)
         seen.clear()
@@ -109,8 +112,13 @@ class Host:
                 pending[message.id].cancel()
         elif isinstance(message, frames.Infer):
             loop = asyncio.get_running_loop()
-            call = Call(loop.time() + message.seconds_left, message.priority, None, False, message.suspect)
-            call.regrouped = message.regrouped
+            call = Call(
+                deadline=loop.time() + message.seconds_left,
+                priority=message.priority,
+                retry=False,
+                suspect=message.suspect,
+                regrouped=message.regrouped,
+            )
             try:
                 if message.model not in self._models:
                     raise NotFoundError(f"this pod has no model {message.model!r}")

@@ -1,0 +1,123 @@
+"""Finds the replicas of one model pod, and keeps a link open to each.
+
+DNS gives their addresses. A replica joins the pool only if its handshake shows the right revision and
+the same artifact as the others.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+
+from ensemble_runtime.errors import InvalidError, UnauthorizedError, UnavailableError
+from ensemble_runtime.link import frames, upgrade
+from ensemble_runtime.link.channel import Channel
+from ensemble_runtime.link.pool import Pool, Replica
+from ensemble_runtime.requests.keys import Keys
+from ensemble_runtime.spec.placement import Link
+
+log = logging.getLogger(__name__)
+
+_SEARCH_SECONDS = 1.0
+_URGENT_SEARCH_SECONDS = 0.2  # while the pool has no replica
+
+
+class Discovery:
+    def __init__(self, service: str, link: Link, keys: Keys, changed: Callable[[], None]) -> None:
+        """`changed` is called when the pool's offers change."""
+        self.pool = Pool(link.models)
+        self._service = service
+        self._link = link
+        self._keys = keys
+        self._changed = changed
+        self._warnings: set[str] = set()
+
+    async def run(self) -> None:
+        links: dict[tuple[str, int], asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as group:
+            while True:
+                links = {address: task for address, task in links.items() if not task.done()}
+                for address in await self._resolve() - links.keys():
+                    links[address] = group.create_task(self._connect(*address))
+                await asyncio.sleep(_SEARCH_SECONDS if self.pool.active else _URGENT_SEARCH_SECONDS)
+
+    async def _resolve(self) -> set[tuple[str, int]]:
+        found: set[tuple[str, int]] = set()
+        for address in self._link.addresses:
+            host, _, port = address.rpartition(":")
+            try:
+                answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            except OSError:
+                continue  # a headless Service has no name until it has a pod
+            # Use one address family only, or each pod of a dual-stack Service would count twice.
+            found |= {(str(a[4][0]), int(port)) for a in answers if a[0] == answers[0][0]}
+        return found
+
+    async def _connect(self, host: str, port: int) -> None:
+        # While keys rotate, the replica may know the old ones or the new.
+        for headers in self._keys.credentials():
+            try:
+                return await self._run_link(host, port, headers)
+            except UnauthorizedError:
+                continue
+            except UnavailableError:
+                return None
+        return self._warn_once(f"{upgrade.address(host, port)} accepts none of this router's keys")
+
+    async def _run_link(self, host: str, port: int, headers: dict[str, str]) -> None:
+        address = upgrade.address(host, port)
+        model = self._link.models[0]
+        replica: Replica | None = None
+
+        def handshake(message: frames.Message, data: memoryview) -> None:
+            nonlocal replica
+            if isinstance(message, frames.Hello):
+                self._check(message)
+                replica = Replica(channel, address)
+                channel.receive = replica.receive
+                self._add(replica, message)
+                log.info("linked to %s at %s", model, address)
+
+        channel = Channel(handshake, self._beat)
+        reason = "the router is stopping"
+        try:
+            async with upgrade.dial(host, port, headers, channel):
+                reason = await channel.run()
+            if replica is None:
+                self._warn_once(f"not using {address} for {model}: {reason}")
+            elif not replica.draining:
+                log.warning("lost %s at %s: %s", model, address, reason)
+        finally:
+            if replica is not None:
+                self.pool.replicas = [other for other in self.pool.replicas if other is not replica]
+                replica.close(reason)
+
+    def _beat(self) -> frames.Beat:
+        values = (value for headers in self._keys.credentials() for value in headers.values())
+        return frames.Beat(authorizations=tuple(values))
+
+    def _check(self, hello: frames.Hello) -> None:
+        expected = (frames.PROTOCOL, self._service, self._link.revision, set(self._link.models))
+        if (hello.protocol, hello.service, hello.revision, set(hello.offers)) != expected:
+            raise InvalidError(
+                f"it serves revision {hello.revision} of {hello.service}, link {hello.protocol}"
+            )
+        if hello.offers != self.pool.offers and self.pool.active:
+            raise InvalidError(
+                "its artifact differs from that of the replicas in use, and they are never mixed"
+            )
+
+    def _add(self, replica: Replica, hello: frames.Hello) -> None:
+        if hello.offers == self.pool.offers:
+            self.pool.replicas.append(replica)
+            return
+        # Any replicas that are left are draining. They have the old artifact, so they get no more calls.
+        self.pool.replicas = [replica]
+        self.pool.offers = hello.offers
+        self.pool.notes = hello.notes
+        self._changed()
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warnings and len(self._warnings) < 1000:
+            self._warnings.add(warning)
+            log.warning("%s", warning)
