@@ -21,7 +21,8 @@ def terminal(boxes: list[Box]) -> str:
         marks = ["●" if lane == index else " " if lane is None else "│" for lane in lanes]
         reads = f"← {', '.join(box.references)}" if box.references else ""
         rows.append((" ".join(marks), box.name, printable(box.detail), printable(reads)))
-        above, lanes[own] = list(lanes), None
+        above = list(lanes)
+        lanes[own] = None
         joined = {own}
         for reader in (at for at, other in enumerate(boxes) if index in other.sources):
             if reader not in lanes:
@@ -37,9 +38,12 @@ def terminal(boxes: list[Box]) -> str:
 
 def _junction(above: list[int | None], below: list[int | None], joined: set[int]) -> str:
     """The row that joins a box to the lanes of its readers, passing behind the others."""
-    first, last, text = min(joined), max(joined), ""
+    first = min(joined)
+    last = max(joined)
+    text = ""
     for at, lane in enumerate(below):
-        up, down = at < len(above) and above[at] is not None, lane is not None
+        up = at < len(above) and above[at] is not None
+        down = lane is not None
         ways = "u" * up + "d" * down
         if at in joined or not down:
             ways += "l" * (first < at <= last) + "r" * (first <= at < last)

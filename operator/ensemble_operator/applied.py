@@ -18,7 +18,7 @@ _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 def dropped_by_kubectl(ensemble: Object) -> list[Problem]:
     applied = annotation_of(ensemble, _LAST_APPLIED, dict) or {}
     if _without_any_null(applied.get("spec")) != _without_any_null(ensemble["spec"]):
-        return []  # something else has written the spec since, and may have mended it
+        return []  # something else has written the spec since, and may have fixed it
     return dropped_keys(applied)
 
 

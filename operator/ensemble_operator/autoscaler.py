@@ -27,7 +27,9 @@ class _Followed(NamedTuple):
 
 class Autoscaler:
     def __init__(self, changed: Callable[[Key], None], interval: float, down_delay: float) -> None:
-        self._changed, self._interval, self._down_delay = changed, interval, down_delay
+        self._changed = changed
+        self._interval = interval
+        self._down_delay = down_delay
         self._followed: dict[Key, _Followed] = {}
         self._advice: dict[Key, dict[Workload, tuple[int, History]]] = {}
         self._readings: dict[str, Reading] = {}
@@ -65,7 +67,8 @@ class Autoscaler:
             for address in followed.addresses[workload]
         }
         found = await asyncio.gather(*map(self._read, addresses))
-        last, self._readings = self._readings, {a: r for a, r in zip(addresses, found, strict=True) if r}
+        last = self._readings
+        self._readings = {a: r for a, r in zip(addresses, found, strict=True) if r}
         rates = {a: reading.rates_since(last[a]) for a, reading in self._readings.items() if a in last}
         for key, followed in self._followed.items():
             measured = {
@@ -77,8 +80,10 @@ class Autoscaler:
                 log.exception("%s/%s: cannot advise on replicas", *key)
 
     def _advise(self, key: Key, followed: _Followed, measured: dict[Workload, list[Counters]]) -> None:
-        now, routers = asyncio.get_running_loop().time(), measured[next(reversed(followed.pods))]
-        last, advice = self._advice.get(key, {}), {}
+        now = asyncio.get_running_loop().time()
+        routers = measured[next(reversed(followed.pods))]
+        last = self._advice.get(key, {})
+        advice = {}
         for workload, pod in followed.pods.items():
             if policy := pod.settings.autoscaling:
                 current, history = last.get(workload, (followed.replicas[workload], ()))

@@ -55,7 +55,8 @@ class Revision(NamedTuple):
 
 def render(service: EnsembleService, settings: Settings) -> list[Object]:
     """What a new service gets, less the owner references."""
-    revision, name = Revision.of(service), service.metadata.name
+    revision = Revision.of(service)
+    name = service.metadata.name
     found = [public_service(name, revision.router), network_policy(name, settings), record(revision)]
     for pod in revision.pods.values():
         template = pod_template(service, pod, settings)
@@ -64,7 +65,7 @@ def render(service: EnsembleService, settings: Settings) -> list[Object]:
 
 
 def public_service(name: str, router: Workload) -> Object:
-    """Its selector is the switch between revisions."""
+    """The public Service. Changing its selector moves traffic between revisions."""
     ports = [_port("http", HTTP_PORT), _port("grpc", GRPC_PORT)]
     return SERVICE.object(
         {"name": name, "labels": {**labels_of(name), MODEL_LABEL: ROUTER}},
@@ -92,7 +93,8 @@ def record_name(name: str, router: Workload) -> str:
 
 def record(revision: Revision) -> Object:
     """The spec of a revision, so that it can be repaired and scaled after the user has written another."""
-    service, name = revision.service, revision.service.metadata.name
+    service = revision.service
+    name = revision.service.metadata.name
     written = {**service.written(), "metadata": {"name": name}}
     return CONFIG_MAP.object(
         {"name": record_name(name, revision.router), "labels": revision.router.labels(name)},
@@ -103,7 +105,8 @@ def record(revision: Revision) -> Object:
 def workload_objects(
     service: EnsembleService, pod: PodDefinition, template: Object, replicas: int
 ) -> list[Object]:
-    name, workload = service.metadata.name, Workload(pod.name, pod.revision)
+    name = service.metadata.name
+    workload = Workload(pod.name, pod.revision)
     selector = workload.selector(name)
     metadata = {"name": workload.object_name(name), "labels": workload.labels(name)}
     config = config_of(service, pod, lambda p: [f"{Workload(*p[:2]).object_name(name)}:{HTTP_PORT}"])

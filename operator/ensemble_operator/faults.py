@@ -27,16 +27,17 @@ WRITE_FAILED = "WriteFailed"
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _MESSAGE_CHARACTERS = 1500
-# These often pass: a node is added, a Secret is applied a moment later. The Deployment's own deadline cannot
-# time them, since it stops running once the Deployment has been complete, even at no replicas.
-_MAY_PASS, _PATIENCE_SECONDS = {UNSCHEDULABLE, POD_REFUSED, MOUNT_FAILED, CONTAINER_NOT_CREATED}, 600
+# These are often temporary: a node is added, a Secret is applied a moment later. We time them ourselves,
+# because a Deployment's deadline stops running once it has been complete, even at no replicas.
+_MAY_PASS = {UNSCHEDULABLE, POD_REFUSED, MOUNT_FAILED, CONTAINER_NOT_CREATED}
+_PATIENCE_SECONDS = 600
 
 
 class Fault(NamedTuple):
     reason: str
     message: str
-    stalled: bool = False  # waiting is unlikely to mend it
-    stalls_in: float = math.inf  # the seconds until time alone makes it so
+    stalled: bool = False  # waiting is unlikely to fix it
+    stalls_in: float = math.inf  # seconds until it counts as stalled, if nothing changes
 
 
 class FaultError(Exception):

@@ -21,8 +21,13 @@ class LeaseLostError(Exception):
 
 class Lease:
     def __init__(self, api: Api, namespace: str, name: str, identity: str, seconds: float) -> None:
-        self._api, self._namespace, self._name, self._identity = api, namespace, name, identity
-        self._seconds, self._retry, self._patience = seconds, seconds / 7, seconds * 2 / 3
+        self._api = api
+        self._namespace = namespace
+        self._name = name
+        self._identity = identity
+        self._seconds = seconds
+        self._retry = seconds / 7
+        self._patience = seconds * 2 / 3
         self._seen: tuple[Object | None, float] = (None, 0)  # the Lease's spec, and since when
         self._claimed_at = -math.inf
 

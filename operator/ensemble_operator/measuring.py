@@ -12,12 +12,11 @@ from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.placement import PodDefinition
 from ensemble_runtime.spec.service import ROUTER
 
-_CPU, _BUSY = "process_cpu_seconds_total", "ensemble_busy_seconds_total"
-_ROWS, _PASS, _QUEUE = (
-    "ensemble_batch_rows",
-    "ensemble_pass_duration_seconds",
-    "ensemble_queue_duration_seconds",
-)
+_CPU = "process_cpu_seconds_total"
+_BUSY = "ensemble_busy_seconds_total"
+_ROWS = "ensemble_batch_rows"
+_PASS = "ensemble_pass_duration_seconds"
+_QUEUE = "ensemble_queue_duration_seconds"
 _WHOLE = "ensemble_graph_whole"
 _READ = (_CPU, _BUSY, *(f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")))
 
@@ -27,11 +26,11 @@ Counters: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and i
 class Reading(NamedTuple):
     time: float
     counters: Counters
-    whole: bool = False  # it is a router that has met every model of its graph, and they fit
+    whole: bool = False  # a router has reached every model of its graph, and their signatures fit
 
     @classmethod
     def parse(cls, text: str, time: float) -> "Reading":
-        # The parser is slow.
+        # The parser is slow, so it gets only the lines that we need.
         wanted = "\n".join(line for line in text.splitlines() if line.startswith((*_READ, _WHOLE)))
         samples = [sample for family in text_string_to_metric_families(wanted) for sample in family.samples]
         counters = {(s.name, s.labels.get("model", "")): s.value for s in samples if s.name != _WHOLE}

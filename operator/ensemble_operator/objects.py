@@ -7,7 +7,9 @@ from ensemble_runtime.spec.service import API_VERSION, GROUP, KIND, PLURAL, ROUT
 
 Object: TypeAlias = dict[str, Any]
 
-SERVICE_LABEL, MODEL_LABEL, REVISION_LABEL = f"{GROUP}/service", f"{GROUP}/model", f"{GROUP}/revision"
+SERVICE_LABEL = f"{GROUP}/service"
+MODEL_LABEL = f"{GROUP}/model"
+REVISION_LABEL = f"{GROUP}/revision"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 LINKS_ANNOTATION = f"{GROUP}/links"  # on a router's pod: the workloads that it calls
 TEMPLATE_ANNOTATION = f"{GROUP}/template"  # on a Deployment: its pod template as first written

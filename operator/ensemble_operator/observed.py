@@ -58,7 +58,7 @@ class Observed:
         return [pod for pod in self.pods.get(workload, []) if "deletionTimestamp" not in pod["metadata"]]
 
     def addresses(self, workload: Workload) -> list[str]:
-        """Those of its ready pods."""
+        """The addresses of the workload's ready pods."""
         ready = [pod for pod in self.staying(workload) if condition_of(pod, "Ready").get("status") == "True"]
         return [pod["status"]["podIP"] for pod in ready if "podIP" in pod["status"]]
 
@@ -79,7 +79,7 @@ class Observed:
         )
 
     def serving(self) -> Workload | None:
-        """The selector is the record. The status stands in where it is gone or points at nothing ready."""
+        """The router that the public Service selects, or the status's if that one is missing or not ready."""
         if (selected := self.selected()) and self.ready(selected):
             return selected
         reported = Workload(ROUTER, self.ensemble.get("status", {}).get("servingRevision", ""))

@@ -15,7 +15,7 @@ _MOST_BYTES = 4 * 2**20  # a pod runs its owner's code, and may answer with anyt
 
 @functools.cache
 def _client() -> httpx.AsyncClient:
-    """It keeps no connection, so it needs no closing."""
+    """A client that keeps no connection open, so that nobody has to close it."""
     return httpx.AsyncClient(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 

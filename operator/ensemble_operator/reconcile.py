@@ -43,7 +43,9 @@ _UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, qu
 
 class Reconciler:
     def __init__(self, api: Api, autoscaler: Autoscaler, settings: Settings) -> None:
-        self._api, self._autoscaler, self._settings = api, autoscaler, settings
+        self._api = api
+        self._autoscaler = autoscaler
+        self._settings = settings
 
     async def __call__(self, key: Key) -> float | None:
         ensemble = await self._api.get(ENSEMBLE, *key)
@@ -74,7 +76,8 @@ class Reconciler:
         try:
             await self._write(observed, plan.wanted)
         except FaultError as error:
-            failure, plan = error, plan._replace(serving=observed.serving(), obsolete=plan.abandoned)
+            failure = error
+            plan = plan._replace(serving=observed.serving(), obsolete=plan.abandoned)
         for child in plan.obsolete:
             try:
                 with _as_fault(ensemble, child):
@@ -87,7 +90,8 @@ class Reconciler:
         mounting = [
             pod for workload in observed.pods for pod in observed.staying(workload) if is_mounting(pod)
         ]
-        now, refusal = timestamp(), refusal or (failure.fault if failure else None)
+        now = timestamp()
+        refusal = refusal or (failure.fault if failure else None)
         problems = problems_of(observed, newest, plan, await self._mount_errors(mounting), now)
         status = status_of(observed, newest, plan, refusal, problems, now, dropped)
         await self._report(ensemble, status)
@@ -115,7 +119,9 @@ class Reconciler:
 
     async def _create(self, ensemble: Object, wanted: Object) -> None:
         """Creating, unlike applying, cannot take over an object that is someone else's."""
-        namespace, kind, name = Key.of(ensemble).namespace, wanted["kind"], wanted["metadata"]["name"]
+        namespace = Key.of(ensemble).namespace
+        kind = wanted["kind"]
+        name = wanted["metadata"]["name"]
         owner = {**_reference(ensemble), "controller": True, "blockOwnerDeletion": True}
         metadata = {**wanted["metadata"], "namespace": namespace, "ownerReferences": [owner]}
         try:
@@ -140,7 +146,7 @@ class Reconciler:
         errors = {}
         for metadata in (pod["metadata"] for pod in pods):
             age = datetime.now(UTC) - datetime.fromisoformat(metadata["creationTimestamp"])
-            if age.total_seconds() < _UNWATCHED_SECONDS:  # every pod begins so, and events are dear to list
+            if age.total_seconds() < _UNWATCHED_SECONDS:  # normal for a new pod, and listing events is costly
                 continue
             selector = f"involvedObject.uid={metadata['uid']},reason=FailedMount"
             events = await self._api.find(EVENT, metadata["namespace"], fieldSelector=selector)
@@ -161,7 +167,7 @@ class Reconciler:
             now = timestamp()
             event.update(involvedObject={**_reference(ensemble), "namespace": key.namespace}, count=1)
             event.update(source={"component": MANAGER}, firstTimestamp=now, lastTimestamp=now)
-            with contextlib.suppress(*TRANSIENT):  # the status has it, so a lost event is no loss
+            with contextlib.suppress(*TRANSIENT):  # the status says the same, so an event may be lost
                 metadata = {"namespace": key.namespace, "generateName": f"{key.name}-"}
                 await self._api.create(EVENT.object(metadata, **event))
 
@@ -173,7 +179,7 @@ async def _has_whole_graph(observed: Observed, router: Workload) -> bool:
 
 @contextlib.contextmanager
 def _as_fault(ensemble: Object, child: Object) -> Iterator[None]:
-    """A failed write belongs in the status, unless it only lost a race. One that may pass keeps its cause."""
+    """Report a failed write in the status, unless it only lost a race. A temporary one keeps its cause."""
     name = f"{child['kind']} {child['metadata']['name']}"
     try:
         yield
@@ -183,14 +189,16 @@ def _as_fault(ensemble: Object, child: Object) -> Iterator[None]:
             raise FaultError(faults.REJECTED, f"the API server refused {name}: {error}") from None
         if status < 500:
             raise
-        # The words may differ at each try, and a status that changed would prompt the next try at once.
-        start, said = f"cannot write {name}: ", condition_of(ensemble, "Ready").get("message", "")
+        # Keep the first message: later ones may vary, and a changed status would trigger a retry at once.
+        start = f"cannot write {name}: "
+        said = condition_of(ensemble, "Ready").get("message", "")
         message = said if said.startswith(start) else start + (str(error) or "no answer in time")
         raise FaultError(faults.WRITE_FAILED, message, stalled=False) from error
 
 
 def _reference(ensemble: Object) -> Object:
-    name, uid = ensemble["metadata"]["name"], ensemble["metadata"]["uid"]
+    name = ensemble["metadata"]["name"]
+    uid = ensemble["metadata"]["uid"]
     return {"apiVersion": ENSEMBLE.api_version, "kind": ENSEMBLE.name, "name": name, "uid": uid}
 
 

@@ -1,4 +1,4 @@
-"""Decide what should exist. A function of what does, so a restarted operator carries on where it was.
+"""Decide which objects should exist, from those that do. A restarted operator thus reaches the same plan.
 
 A revision is a router and the model workloads that it names. At most two are kept: the one that serves
 and the newest. They share every workload whose hash they share.
@@ -21,10 +21,10 @@ class RolloutPlan(NamedTuple):
     wanted: list[Object]  # to write in this order, stopping at the first that is refused
     obsolete: list[Object]  # to delete once all of those are written
     abandoned: list[Object]  # those of `obsolete` that can go even if a write is refused
-    serving: Workload | None  # the router that serves after that
+    serving: Workload | None  # the router that serves once the plan is carried out
     needed: dict[Workload, int]  # the ready replicas that the switch asks of each changed workload
     unproven: bool  # the switch waits only for a new router to show that every member fits
-    switches: bool
+    switches: bool  # the public Service moves to another router
     stopping: bool  # under `Recreate`, new pods wait for the replaced ones to end
 
 
@@ -48,7 +48,7 @@ def decide(
     revisions = [revision for revision in (old, newest) if revision]
     pods = {workload: (r.service, pod) for r in revisions for workload, pod in r.pods.items()}
 
-    # What the pods being replaced have now, by name. They may have asked for more than there is room for.
+    # Count the ready replicas of the old pods, not the requested ones, for which there may be no room.
     before = {w.name: observed.ready(w) for w in old.pods} if old else {}
     in_service = old.pods if old else pods if settled else {}
     existing = {*observed.pods, *map(Workload.of, observed.deployments)}
@@ -56,47 +56,62 @@ def decide(
 
     wanted = [children.network_policy(observed.name, settings)] if revisions else []
     wanted += map(children.record, revisions)
-    counts, outdated = {}, []
+    counts = {}
+    outdated = []
     for workload, (service, pod) in pods.items():
         current = observed.replicas(workload)
         inherited = 0 if workload in in_service else before.get(pod.name, 0)
         counts[workload] = _bounded(pod, max(advised.get(workload, current), inherited))
         # A Deployment keeps the template that it began with, so that upgrading the operator restarts
-        # nothing. One that has yet to work starts over instead: the upgrade may be what mends it.
+        # nothing. One that has never been ready is recreated, because the upgrade may be what fixes it.
         fresh = pod_template(service, pod, settings)
         template = observed.first_template(workload) or fresh
         if template != fresh and workload not in in_service and not observed.ready(workload):
             outdated.append(observed.deployment(workload))
-        # Even while it waits it is created, so that the API server checks it before anything is stopped.
+        # Create a waiting Deployment with no replicas, so that it is validated before old pods are stopped.
         replicas = 0 if stopping and not current else counts[workload]
         wanted += children.workload_objects(service, pod, template, replicas)
 
-    kept, needed, unproven = set(pods), {}, False
+    kept = set(pods)
+    needed = {}
+    unproven = False
     if newest and not settled:
         changed = [workload for workload in newest.pods if workload not in in_service]
         needed = {w: min(counts[w], before.get(w.name, counts[w]) or 1) for w in changed}
-        if not serving:  # there is nothing to protect, so whatever can answer may
+        if not serving:  # no older revision is serving, so one ready router is enough
             needed = {newest.router: 1}
         up = all(observed.ready(workload) >= count for workload, count in needed.items())
         unproven = up and serving is not None and _has_quorum(newest) and not proven
         if up and not unproven:
-            serving, kept = newest.router, set(newest.pods)
+            serving = newest.router
+            kept = set(newest.pods)
             retired = pods.keys() - kept
             wanted = [item for item in wanted if Workload.of(item) not in retired]
 
-    selected, switches = serving or (newest.router if newest else None), False
+    selected = serving or (newest.router if newest else None)
+    switches = False
     if selected:
         switches = observed.selected() not in (None, selected)
-        # First, to claim the name before anything is started; but a switch waits for all else to be accepted.
+        # Write the Service first, to claim its name before any pod starts. When it switches revisions, write
+        # it last, so that a refused object stops the switch.
         wanted.insert(len(wanted) if switches else 0, children.public_service(observed.name, selected))
-    # With no revision to go by, the pods that are loading may be just what the mended spec will want.
+    # Delete nothing while there is no valid revision: the corrected spec may need the pods that are loading.
     obsolete = outdated + _obsolete(observed, wanted, kept, serving) if selected else []
     abandoned = _abandoned(observed, newest, obsolete)
-    return RolloutPlan(wanted, obsolete, abandoned, serving, needed, unproven, switches, stopping)
+    return RolloutPlan(
+        wanted=wanted,
+        obsolete=obsolete,
+        abandoned=abandoned,
+        serving=serving,
+        needed=needed,
+        unproven=unproven,
+        switches=switches,
+        stopping=stopping,
+    )
 
 
 def _has_quorum(revision: Revision) -> bool:
-    """If so, its router is ready before it has met every member, and one of the rest may not fit."""
+    """With a quorum, a router is ready before it has reached every member, and a late one may not fit."""
     return any(step.combine and step.combine.min_members for step in steps_of(revision.service.spec))
 
 
@@ -123,7 +138,7 @@ def _obsolete(
 
 
 def _abandoned(observed: Observed, newest: Revision | None, obsolete: list[Object]) -> list[Object]:
-    """What neither revision uses may hold the very quota for whose lack a write is refused."""
+    """Objects that neither revision uses. They may hold the quota that a refused write needs."""
     serving = observed.serving()
     revisions = (newest, observed.recorded(serving) if serving and obsolete else None)
     used = {serving, *(workload for revision in revisions if revision for workload in revision.pods)}

@@ -53,7 +53,7 @@ def advise(
     current, ready, measured = replicas
     wanted = max((needed(load, measured, policy.target_utilization) for load in loads), default=current)
     if measured < ready or not history:
-        # The replicas that we cannot see may be the busy ones, and a restarted operator has seen no past.
+        # The replicas that we cannot see may be the busy ones, and a restarted operator has no history.
         wanted = max(wanted, current)
     history = (*((when, past) for when, past in history if now - when < down_delay), (now, wanted))
     count = max(wanted, min(current, max(past for _, past in history)))

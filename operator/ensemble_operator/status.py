@@ -94,7 +94,8 @@ def status_of(
     now: str,
     dropped: Sequence[Problem] = (),
 ) -> Object:
-    serving, metadata = plan.serving, observed.ensemble["metadata"]
+    serving = plan.serving
+    metadata = observed.ensemble["metadata"]
     pods = newest.pods if newest else {}
 
     def entry(name: str, workload: Workload) -> Object:
@@ -133,7 +134,8 @@ def status_of(
     reason, message = fault[:2] if fault else (faults.READY, "the newest spec serves in full")
     if dropped and not fault:
         message += f", but mend this before the next edit: {dropped[0]!s:.500}"
-    stalled, reconciling = bool(fault and fault.stalled), bool(fault and not fault.stalled)
+    stalled = bool(fault and fault.stalled)
+    reconciling = bool(fault and not fault.stalled)
     if serving and _can_answer(observed, serving, newest):
         available = condition("Available", True, "Serving", f"revision {serving.revision} serves")
     else:
@@ -174,7 +176,8 @@ def _can_answer(observed: Observed, router: Workload, newest: Revision | None) -
         return bool(observed.ready(router))
     running = {model.name for w, pod in revision.pods.items() if observed.ready(w) for model in pod.models}
     spec = revision.service.spec
-    steps, answers = steps_of(spec), {REQUEST: True}
+    steps = steps_of(spec)
+    answers = {REQUEST: True}
     for step in in_order(steps):
         reads = [answers[source_of(reference).step] for reference in references_of(step).values()]
         quorum = (step.combine and step.combine.min_members) or len(reads)
@@ -184,7 +187,8 @@ def _can_answer(observed: Observed, router: Workload, newest: Revision | None) -
 
 def event_of(ensemble: Object, status: Object) -> Object | None:
     """The fields of an Event, if going from the service's status to this one is a transition."""
-    last, ready = condition_of(ensemble, "Ready"), condition_of({"status": status}, "Ready")
+    last = condition_of(ensemble, "Ready")
+    ready = condition_of({"status": status}, "Ready")
     if all(last.get(field) == ready[field] for field in ("reason", "observedGeneration")):
         return None
     normal = ready["reason"] in (faults.READY, faults.STARTING, faults.STOPPING_OLD_PODS)

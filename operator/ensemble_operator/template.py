@@ -12,7 +12,8 @@ from ensemble_runtime.spec.placement import GRPC_PORT, HTTP_PORT, PodConfig, Pod
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
 
 CONTAINER = "server"
-CONFIG_FOLDER, CONFIG_FILE = "/etc/ensemble/config", "pod.json"
+CONFIG_FOLDER = "/etc/ensemble/config"
+CONFIG_FILE = "pod.json"
 KEYS_FOLDER = "/etc/ensemble/keys"
 GPU = "nvidia.com/gpu"
 
@@ -29,12 +30,17 @@ _MERGE_KEYS = {
     "ports": "containerPort",
     "topologySpreadConstraints": "topologyKey",
 }
-_ONE_SOURCE = {"volumes", "env"}  # an item of these replaces its namesake, since two sources would clash
+_ONE_SOURCE = {
+    "volumes",
+    "env",
+}  # an item of these replaces one of the same name, since two sources would clash
 
 
 def pod_template(service: EnsembleService, pod: PodDefinition, settings: Settings) -> Object:
     """It does not depend on the pod's scale, so scaling restarts nothing."""
-    name, workload, wishes = service.metadata.name, Workload(pod.name, pod.revision), pod.settings
+    name = service.metadata.name
+    workload = Workload(pod.name, pod.revision)
+    wishes = pod.settings
     volumes = _volumes(service, pod)
     container = _container(pod, settings)
     container["volumeMounts"] = [
@@ -42,8 +48,8 @@ def pod_template(service: EnsembleService, pod: PodDefinition, settings: Setting
         for path, source in volumes.items()
     ]
     gpu_taint = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}] if wishes.gpus else []
-    # A model pod outlives edits to `spec.timeout`, so it cannot go by that. Nor can its grace be simply
-    # long: deleting a namespace takes half of its pods' longest.
+    # A model pod outlives edits to `spec.timeout`, so its grace period cannot follow that field. Nor can the
+    # period simply be long, because deleting a namespace takes half of the longest among its pods.
     limits = [service.spec.timeout] if pod.name == ROUTER else [model.pass_timeout for model in pod.models]
     longest_call = math.ceil(max(map(seconds, limits)))
     spec = {

@@ -17,14 +17,17 @@ log = logging.getLogger(__name__)
 class Watches:
     def __init__(self, changed: Callable[[Key], None], namespaces: Sequence[str], silence: float) -> None:
         """A watch that says nothing for `silence` seconds is opened again. No namespaces means all."""
-        self._changed, self._namespaces, self._silence = changed, namespaces, silence
+        self._changed = changed
+        self._namespaces = namespaces
+        self._silence = silence
         self._versions: dict[Key, str] = {}  # as last heard from the watch
         self._behind: dict[Key, str | None] = {}
         self.alive = True
 
     async def run(self) -> None:
         """Returns on SIGTERM, which kopf handles, and raises if a watch fails for good."""
-        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+        registry = kopf.OperatorRegistry()
+        settings = kopf.OperatorSettings()
         settings.scanning.disabled = True  # it would need rights to CRDs and namespaces
         settings.posting.enabled = False
         settings.watching.inactivity_timeout = self._silence

@@ -11,13 +11,14 @@ from ensemble_operator.objects import Key
 
 log = logging.getLogger(__name__)
 
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.1, 60
+_FIRST_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 60
 
 
 class WorkQueue:
     def __init__(self) -> None:
         self._line: asyncio.Queue[Key] = asyncio.Queue()
-        self._due: set[Key] = set()  # in line, or to rejoin it when its run ends
+        self._due: set[Key] = set()  # queued, or to be queued again when its run ends
         self._running: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._failures: Counter[Key] = Counter()

@@ -58,7 +58,8 @@ def _pod_problems(service: EnsembleService, pod: PodDefinition) -> Iterator[Prob
 
 
 def _child_problems(child: Object, document: ServiceDocument) -> Iterator[Problem]:
-    kind, name = child["kind"], child["metadata"]["name"]
+    kind = child["kind"]
+    name = child["metadata"]["name"]
     if kind == CONFIG_MAP.name and _size(child["data"]) > _CONFIG_MAP_BYTES:
         message = f"ConfigMap {name} would be past the limit of 1 MiB; move `code` or `labels` to a `uri`"
         yield Problem(("spec",), message)

@@ -11,7 +11,8 @@ from ensemblectl.drawing import printable
 
 
 def banner(pod: Pod) -> str:
-    config, signature = pod.config, pod.endpoints[pod.config.service].signature
+    config = pod.config
+    signature = pod.endpoints[pod.config.service].signature
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host or "", config.host or "")
     assert config.grpc_port is not None
     url = f"http://{address(host, config.port)}"

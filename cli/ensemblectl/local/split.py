@@ -16,7 +16,8 @@ import click
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.placement import PodConfig
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
 _LEAST_SILENCE_SECONDS = 5.0
 _MODELS_GRACE_SECONDS = 5.0
 
@@ -49,7 +50,8 @@ def supervise(members: list[Member], folder: Path) -> int:
 
 class _Supervisor:
     def __init__(self, members: list[Member], folder: Path) -> None:
-        self._members, self._folder = members, folder
+        self._members = members
+        self._folder = folder
         self._stop: asyncio.Queue[int] = asyncio.Queue()
         self._stopping = asyncio.Event()
         self._status = 0

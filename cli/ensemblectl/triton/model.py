@@ -54,7 +54,8 @@ def leftovers(name: str, config: Any) -> Iterator[str]:
 
 def version_of(repository: ModelRepository, name: str, asked: int, notes: list[str]) -> Path:
     """The folder of the version that a step asks for, or else of the newest that Triton would serve."""
-    policy, found = repository.config(name).version_policy, repository.versions(name)
+    policy = repository.config(name).version_policy
+    found = repository.versions(name)
     served = sorted(found)
     if policy.HasField("specific"):
         served = [version for version in served if version in policy.specific.versions]
@@ -96,13 +97,16 @@ def translate_model(repository: ModelRepository, version: Path, label: str, note
 def _source(
     repository: ModelRepository, version: Path, config: Any, batched: bool, notes: list[str]
 ) -> Fields:
-    name, file = version.parent.name, take(config, "default_model_filename")
-    platform, backend = take(config, "platform"), take(config, "backend")
+    name = version.parent.name
+    file = take(config, "default_model_filename")
+    platform = take(config, "platform")
+    backend = take(config, "backend")
     usual = {**{own: backend for backend, (_, own) in _RUNNABLE.items()}, "model.py": "python"}
     present = next((kind for own, kind in usual.items() if (version / own).exists()), "unknown")
     backend = backend or platform.partition("_")[0] or present
     if backend in _RUNNABLE and not (present == "python" and not file):
-        kind, path = _RUNNABLE[backend][0], version / (file or _RUNNABLE[backend][1])
+        kind = _RUNNABLE[backend][0]
+        path = version / (file or _RUNNABLE[backend][1])
         if not path.exists():
             notes.append(f"{name}: {path} does not exist; put the model there")
         # An ONNX graph may keep its weights in files beside it, which a download must then bring along.
@@ -154,7 +158,8 @@ def _tensor(tensor: Any, rows: list[str], folder: Path, notes: list[str]) -> tup
 def _batching(config: Any, most: int) -> Fields:
     if not config.HasField("dynamic_batching"):
         return {}
-    section, found = config.dynamic_batching, dict[str, Any]()
+    section = config.dynamic_batching
+    found = dict[str, Any]()
     if delay := take(section, "max_queue_delay_microseconds"):
         found["maxQueueDelay"] = f"{delay}us"
     if sizes := take(section, "preferred_batch_size"):
@@ -179,7 +184,8 @@ def _instances(name: str, config: Any, is_python: bool, notes: list[str]) -> Fie
         count = take(group, "count") or 1
         for device in take(group, "gpus") or [0]:
             counts[device] = counts.get(device, 0) + count
-    instances, replicas = max(counts.values(), default=1), max(len(counts), 1)
+    instances = max(counts.values(), default=1)
+    replicas = max(len(counts), 1)
     if is_python and not on_gpu:  # Triton's Python instances are processes, and ours would share the GIL
         instances, replicas = 1, instances
     several = {field: n for field, n in (("instances", instances), ("replicas", replicas)) if n > 1}

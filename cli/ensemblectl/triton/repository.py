@@ -22,7 +22,8 @@ def read(path: Path) -> str:
 
 class ModelRepository:
     def __init__(self, folder: Path, uri: str | None) -> None:
-        self.folder, self.prefix = folder.resolve(), uri
+        self.folder = folder.resolve()
+        self.prefix = uri
         self.names = [
             path.name
             for path in sorted(self.folder.glob("[!.]*/"))
@@ -42,7 +43,8 @@ class ModelRepository:
         """A new ModelConfig each time. Triton needs no file where the artifact describes itself."""
         if name not in self.names:
             raise click.ClickException(f"{self.folder} has no model {name!r}; it has {listed(self.names)}")
-        path, config = self.folder / name / _CONFIG, message("ModelConfig")()
+        path = self.folder / name / _CONFIG
+        config = message("ModelConfig")()
         try:
             return text_format.Parse(read(path), config) if path.exists() else config
         except text_format.ParseError as error:

@@ -40,7 +40,8 @@ def _label(name: str, taken: Collection[str]) -> str:
 
 class _Service:
     def __init__(self, repository: ModelRepository, label: str) -> None:
-        self._repository, self._label = repository, label
+        self._repository = repository
+        self._label = label
         self._translated: dict[Path, Translated] = {}  # by the folder of a version
         self._models: list[Fields] = []
         self._steps: list[Fields] = []

@@ -47,7 +47,8 @@ class AsyncClient:
         return task
 
     async def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> AsyncGenerator[Outputs]:
-        frames, asked = Frames(), await self._message(model, "infer_stream", inputs, options)
+        frames = Frames()
+        asked = await self._message(model, "infer_stream", inputs, options)
         with contextlib.closing(await self._calls.open(asked)) as reply:
             while piece := await self._calls.piece(reply):
                 for outputs in slices_of(frames, piece):

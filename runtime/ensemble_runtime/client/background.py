@@ -29,10 +29,14 @@ class _Answer(Future[Outputs]):
 
 class Background:
     def __init__(self, calls: Calls, concurrency: int) -> None:
-        self._calls, self.process, self._concurrency = calls, os.getpid(), concurrency
-        self._guard, self._unfinished = threading.Condition(), set[_Answer]()
+        self._calls = calls
+        self.process = os.getpid()
+        self._concurrency = concurrency
+        self._guard = threading.Condition()
+        self._unfinished = set[_Answer]()
         self._closing = self._closed = False
-        self._turns, self._stopped = asyncio.Semaphore(concurrency), asyncio.Event()
+        self._turns = asyncio.Semaphore(concurrency)
+        self._stopped = asyncio.Event()
         self._ours = threading.local()
         # No limit, because a callback may wait for a future that has callbacks too. `submit` bounds them.
         self._callbacks = ThreadPoolExecutor(

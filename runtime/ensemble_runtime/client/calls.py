@@ -25,7 +25,8 @@ from ensemble_runtime.tensors import Array
 _CONNECT_SECONDS = 10.0
 _IDLE_SECONDS = 4  # below uvicorn's 5: a loop that was busy has not seen the server hang up
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
-_SHORT_BYTES, _PIECE_BYTES = 2**16, 2**20
+_SHORT_BYTES = 2**16
+_PIECE_BYTES = 2**20
 _ALIGNMENT = 16
 
 
@@ -42,7 +43,8 @@ class Outputs(dict[str, Array]):
     def __init__(self, response: Response) -> None:
         for name, array in response.outputs.items():  # a view of the reply may be read-only, or not aligned
             self[name] = array if array.flags.behaved else array.copy()
-        self.parameters, self.id = response.parameters, response.id
+        self.parameters = response.parameters
+        self.id = response.id
 
     @property
     def row_offset(self) -> int | None:
@@ -78,7 +80,8 @@ class Calls:
         if base.scheme not in ("http", "https") or not base.host or "@" in base.raw_authority or base.query:
             raise InvalidError("the server's address must look like http://localhost:8000")
         self._address = str(base.with_fragment(None)).rstrip("/")
-        self._timeout, self._verify = timeout, verify
+        self._timeout = timeout
+        self._verify = verify
         self._headers = {}  # not the session's own, which aiohttp would show to a proxy
         if key := (os.environ.get(KEY_VARIABLE, "") if key is None else key).strip():
             if not (key.isascii() and key.isprintable()):
@@ -173,7 +176,8 @@ class Calls:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
         )
-        self._loop, self._keeper = asyncio.get_running_loop(), _keeping(self._session)
+        self._loop = asyncio.get_running_loop()
+        self._keeper = _keeping(self._session)
         await anext(self._keeper)
 
     async def _read(self, reply: aiohttp.ClientResponse, body: bytearray) -> bytearray:
@@ -232,7 +236,8 @@ class _Long(aiohttp.Payload):
 
     def __init__(self, data: bytes, timeout: float | None) -> None:
         super().__init__(memoryview(data))
-        self._size, self._timeout = len(data), timeout
+        self._size = len(data)
+        self._timeout = timeout
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         writer.send_headers()  # or they would be joined to the first piece, which copies it

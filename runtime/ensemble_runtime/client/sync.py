@@ -33,7 +33,8 @@ class Client:
         concurrency: int = 32,
         verify: ssl.SSLContext | None = None,
     ) -> None:
-        self._settings, self._concurrency = (url, key, timeout, concurrency, verify), concurrency
+        self._settings = (url, key, timeout, concurrency, verify)
+        self._concurrency = concurrency
         self._start()
 
     def models(self) -> list[str]:
@@ -57,7 +58,8 @@ class Client:
 
     def stream(self, model: str, inputs: Inputs, **options: Unpack[Options]) -> Iterator[Outputs]:
         """Slices as they are computed, each with its `row_offset`, then any other outputs whole."""
-        frames, thread = Frames(), self._thread
+        frames = Frames()
+        thread = self._thread
         reply = thread.run(self._calls.open(self._message(model, "infer_stream", inputs, options)))
         try:
             while piece := thread.run(self._calls.piece(reply)):

@@ -45,7 +45,8 @@ def from_array(name: str, value: Any) -> Array:
 
 def from_plain(value: Any, tensor: ProtocolMetadata) -> Array:
     """A number, a string or nested lists of them, in the datatype that `tensor` asks for."""
-    name, datatype = tensor["name"], tensor["datatype"]
+    name = tensor["name"]
+    datatype = tensor["datatype"]
     if datatype == "BYTES":
         return with_rows(_text(name, np.array(value, object)), tensor)
     try:

@@ -55,9 +55,7 @@ class Loaded:
     signature: Signature
     forward: Forward
 
-    inline: bool = (
-        False  # its cost follows from its inputs' shapes, so a short pass may run on the event loop
-    )
+    inline: bool = False  # its inputs' shapes decide its cost, so a short pass may run on the event loop
     isolated: bool = False  # it neither writes to its inputs nor keeps its outputs, so nothing is copied
     instances: int = 1  # where the manifest does not say
     max_rows: int | None = None  # where the artifact sets a limit

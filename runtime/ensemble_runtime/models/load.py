@@ -45,7 +45,8 @@ async def load_models(config: PodConfig) -> dict[str, Runner]:
 
             await _off_loop(model, provide, model.requirements, install=not config.local)
     downloads = [_off_loop(model, _fetch, model, config) for model in config.models]
-    runners, cores = {}, devices.Cores(config)
+    runners = {}
+    cores = devices.Cores(config)
     try:
         for model, download in zip(config.models, downloads, strict=True):
             log.info("loading %s", model.name)
@@ -89,23 +90,27 @@ def _blamed_on(model: Model) -> Iterator[None]:
 
 
 def _fetch(model: Model, config: PodConfig) -> tuple[Path | None, str]:
-    path, digest = None, ""
+    path = None
+    digest = ""
     if model.uri and model.scheme != "builtin":
         from ensemble_runtime.models.sources import fetch
 
         artifact = fetch(model, config)
-        path, digest = artifact.path, artifact.digest
+        path = artifact.path
+        digest = artifact.digest
     return path, hashlib.sha256(f"{digest}\n{model.code or ''}".encode()).hexdigest()
 
 
 def _load(setup: Setup, digest: str, cores: devices.Cores, loop: asyncio.AbstractEventLoop) -> Runner:
-    model, loaded = setup.model, formats.load(setup)
+    model = setup.model
+    loaded = formats.load(setup)
     devices.use_threads(setup.threads)
     max_rows = min(model.batching.max_batch_size, loaded.max_rows or model.batching.max_batch_size)
     is_warmed_up = loaded.signature.batched or loaded.pure  # others may cost money or have side effects
     state = loaded.state() if loaded.state and is_warmed_up else None
     verdict = _warmed_up(setup, loaded, max_rows, loop) if is_warmed_up else Verdict(loaded.signature)
-    signature, example = verdict.signature, verdict.example
+    signature = verdict.signature
+    example = verdict.example
     if loaded.state and is_warmed_up and loaded.state() != state:
         loaded = _loaded_again(setup) or loaded
         gc.collect()  # or the first copy's weights would stay in memory

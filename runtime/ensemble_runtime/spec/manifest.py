@@ -69,7 +69,8 @@ def read_manifest(path: Path, *checks: Check) -> Manifest:
 
     The `checks` are run on each service that is valid in itself.
     """
-    ours, others = [], []
+    ours = []
+    others = []
     for data, node in _documents(path):
         if data.get("kind") == KIND or str(data.get("apiVersion")).startswith(GROUP):
             ours.append((data, node))

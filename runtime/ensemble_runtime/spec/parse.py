@@ -107,7 +107,8 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _explain(error: ErrorDetails, data: Any) -> Problem:
-    kind, value = error["type"], error["input"]
+    kind = error["type"]
+    value = error["input"]
     if kind == "missing":
         return Problem(error["loc"], "this field is required")
     location = _written_part(error["loc"], data)

@@ -10,7 +10,8 @@ from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.service import ROUTER, EnsembleService, Spec
 
-HTTP_PORT, GRPC_PORT = 8000, 8001
+HTTP_PORT = 8000
+GRPC_PORT = 8001
 
 _SCALE = {"replicas", "autoscaling"}
 _POD_SETTINGS = {field.alias for field in PodSettings.model_fields.values()}

@@ -9,9 +9,13 @@ from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.step import Combine, Step
 
-GROUP, VERSION, KIND, PLURAL = "ensembleserving.io", "v1alpha1", "EnsembleService", "ensembleservices"
+GROUP = "ensembleserving.io"
+VERSION = "v1alpha1"
+KIND = "EnsembleService"
+PLURAL = "ensembleservices"
 API_VERSION = f"{GROUP}/{VERSION}"
-ROUTER, REQUEST = "router", "request"
+ROUTER = "router"
+REQUEST = "request"
 SERVICE_NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"  # that of a Kubernetes Service, which takes the name
 
 

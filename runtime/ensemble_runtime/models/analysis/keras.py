@@ -140,7 +140,8 @@ def _is_plain_activation(activation: Any) -> bool:
 
 
 def _of_operation(operation: Any, node: Any) -> str | None:
-    kind, shape = type(operation).__name__, node.input_tensors[0].shape
+    kind = type(operation).__name__
+    shape = node.input_tensors[0].shape
     if not _has_even_operands(node):
         return "broadcasts along the axis of the rows"
     if kind == "GetItem":

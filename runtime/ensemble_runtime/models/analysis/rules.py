@@ -167,10 +167,12 @@ def picks_own_row(table: Value, axis: int, index: Value) -> bool:
     """Whether each row's indices stay within that row's part of the table. Other uses of places mix."""
     if not index.holds_places:
         return False
-    rows, indices = table.rows, index.indices
+    rows = table.rows
+    indices = index.indices
     assert indices is not None
     if rows and (rows.axis, rows.stride, rows.repeats) == (axis, indices.step, 1):
-        step, below = indices.step, indices.below
+        step = indices.step
+        below = indices.below
         if quotient(step, below) or (isinstance(step, int) and isinstance(below, int) and below <= step):
             return True
     raise MixedError(ROW_PLACE)

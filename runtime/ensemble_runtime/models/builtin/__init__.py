@@ -18,7 +18,8 @@ def load(setup: Setup) -> Loaded:
     model = setup.model
     builtin = _configured(Tile, setup) if model.uri == "builtin://tile" else _configured(Stitch, setup)
     signature = signature_of(model, builtin.signature())
-    inputs, outputs = [t.name for t in signature.inputs], [t.name for t in signature.outputs]
+    inputs = [t.name for t in signature.inputs]
+    outputs = [t.name for t in signature.outputs]
 
     def forward(tensors: Tensors) -> Tensors:
         return dict(zip(outputs, builtin.run(*[tensors[name] for name in inputs]), strict=True))

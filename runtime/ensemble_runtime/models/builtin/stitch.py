@@ -49,7 +49,8 @@ class Stitch(Section):
         _, height, width, channels = views.shape
         if not patches.size:
             raise InvalidError(f"the patches are empty: {list(patches.shape)}")
-        rows, columns = _scaled(grid.rows, height), _scaled(grid.columns, width)
+        rows = _scaled(grid.rows, height)
+        columns = _scaled(grid.columns, width)
 
         # Integers are often labels, whose mean would be some other label.
         blend = self.blend or ("linear" if self.datatype in FLOATS else "crop")

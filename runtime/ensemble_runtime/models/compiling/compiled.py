@@ -36,7 +36,8 @@ class Compiled:
         example: Tensors,
         threads: int,
     ) -> None:
-        self._signature, self._most_bytes = signature, math.inf
+        self._signature = signature
+        self._most_bytes = math.inf
         self._seen = [example[tensor.name].shape for tensor in signature.inputs]
         with warnings.catch_warnings(action="ignore"):
             program = exported(function, signature, example)

@@ -17,7 +17,8 @@ def guard_of(
     program: ExportedProgram, arrange: Callable[[list[Any]], list[Any]]
 ) -> Callable[[tuple[Any, ...]], None]:
     """The export's checks of its inputs' shapes. They cost more than a small model, so each is run once."""
-    module, layout = program.module(), program.call_spec.in_spec
+    module = program.module()
+    layout = program.call_spec.in_spec
     for node in reversed(module.graph.nodes):
         if node.op == "output":
             node.args = ([None] * len(node.args[0]),)

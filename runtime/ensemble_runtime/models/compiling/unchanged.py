@@ -23,7 +23,8 @@ def check_unchanged(
     signature: Signature, compiled: Tensors, original: Tensors, tolerance: float = Loaded.tolerance
 ) -> None:
     for tensor in signature.outputs:
-        got, wanted = compiled[tensor.name], original[tensor.name]
+        got = compiled[tensor.name]
+        wanted = original[tensor.name]
         if got.dtype != wanted.dtype or not same(tensor, got, wanted, wanted, tolerance):
             raise UnfitError(f"compiling changes its output {tensor.name!r}")
 

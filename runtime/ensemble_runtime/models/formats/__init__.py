@@ -39,7 +39,8 @@ def _module(name: str) -> ModuleType:
 
 
 def format_of(setup: Setup) -> str:
-    model, path = setup.model, setup.path
+    model = setup.model
+    path = setup.path
     if model.format or model.is_python or path is None:
         return model.format or "python"
     if model.task or any((path / name).is_file() for name in ("config.json", "modules.json")):

@@ -89,7 +89,8 @@ def _state(model: Any) -> int:
 
 
 def _described(graph: Any) -> tuple[Signature, Convention]:
-    takes, gives = graph.input, graph.output
+    takes = graph.input
+    gives = graph.output
     inputs = takes if isinstance(takes, dict) else {tensor.name: tensor for tensor in graph.inputs}
     names = graph.output_names
     if len(set(names)) < len(graph.outputs):  # one layer gives several

@@ -126,7 +126,8 @@ def _arranger(program: ExportedProgram) -> Callable[[list[Any]], list[Any]]:
 
 def _function(program: ExportedProgram, signature: Signature) -> Function:
     """The graph as a plain function, without the module that wraps it."""
-    arrange, specs = _arranger(program), program.graph_signature
+    arrange = _arranger(program)
+    specs = program.graph_signature
     names = [tensor.name for tensor in signature.inputs]
     kept = [
         index

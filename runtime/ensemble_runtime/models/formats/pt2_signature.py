@@ -75,7 +75,8 @@ def _input_names(program: ExportedProgram, inputs: list[Any]) -> list[str]:
     """An argument's name; inside a dict the key, with the argument's name before it only if keys clash."""
     call = program.module_call_graph[0].signature
     arguments = call and call.forward_arg_names
-    short, full = [], []
+    short = []
+    full = []
     for (_, argument, *inner), leaf in zip(_paths(program.call_spec.in_spec), inputs, strict=True):
         if isinstance(argument, int):
             argument = arguments[argument] if arguments and argument < len(arguments) else leaf.name

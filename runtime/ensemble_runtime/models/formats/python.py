@@ -85,7 +85,8 @@ def _loaded(setup: Setup, signature: Signature, entry: Any, target: Any, from_fi
 
 
 def _source(setup: Setup, file: str) -> tuple[str | bytes, str]:
-    model, path = setup.model, setup.path
+    model = setup.model
+    path = setup.path
     if model.code and not file:
         filename = f"code of {model.name}"
         linecache.cache[filename] = (len(model.code), None, model.code.splitlines(keepends=True), filename)

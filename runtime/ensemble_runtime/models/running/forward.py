@@ -48,7 +48,8 @@ class CheckedForward:
     """Runs passes on the calling thread. Until `count` is called they are checks, which no metric shows."""
 
     def __init__(self, name: str, loaded: Loaded) -> None:
-        self.name, self.loaded = name, loaded
+        self.name = name
+        self.loaded = loaded
         self.is_async = inspect.iscoroutinefunction(loaded.forward)
         self.signature = loaded.signature
         self._fits = math.inf  # the size of inputs above which memory has been seen to run out
@@ -62,14 +63,16 @@ class CheckedForward:
         ]
 
     def count(self, instances: int) -> None:
-        self._counted, self._instances = True, instances
+        self._counted = True
+        self._instances = instances
         self._rows = metrics.BATCH_ROWS.labels(self.name)
         self._seconds = metrics.PASS_SECONDS.labels(self.name)
         self._busy = metrics.BUSY_SECONDS.labels(self.name)
 
     def run(self, inputs: Tensors, size: int) -> Tensors:
         sizes = self._sizes(inputs)
-        rows, least = sizes.get(BATCH, 1), self.loaded.min_rows
+        rows = sizes.get(BATCH, 1)
+        least = self.loaded.min_rows
         if size <= self._fits or rows <= least:
             started = time.perf_counter()
             try:
@@ -85,7 +88,8 @@ class CheckedForward:
         return self._halves(inputs, rows)
 
     async def run_async(self, inputs: Tensors) -> Tensors:
-        sizes, started = self._sizes(inputs), time.perf_counter()
+        sizes = self._sizes(inputs)
+        started = time.perf_counter()
         try:
             return self._checked(await self.loaded.forward(self._own(inputs)), sizes)
         except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -65,7 +65,9 @@ class Runner:
         self.digest = digest
         self.max_rows = max_rows
         self._instances = instances
-        self._work, self._cores, self._timeout = work, cores, timeout
+        self._work = work
+        self._cores = cores
+        self._timeout = timeout
         self.note = note  # why it is not batched, though it might have been
         self._guard = guard  # until it is satisfied
         self._short = ShortPasses() if work.loaded.inline else None
@@ -139,7 +141,8 @@ class Runner:
         key = object()
         watchdog.running[key] = self._work.name, max(deadline, time.monotonic() + self._timeout)
         # The clock also counts waiting for a core or the GIL. The thread's time does not, but costs more.
-        short, started = self._short, time.perf_counter()
+        short = self._short
+        started = time.perf_counter()
         spent = time.thread_time() if short and short.doubts else None
         try:
             outputs = self._work.run(inputs, size)
@@ -193,7 +196,8 @@ class Runner:
         async with self._slots:
             # The second of grace lets a function that is only slow be cancelled at its deadline.
             left = call.deadline - asyncio.get_running_loop().time() + 1
-            key, started = object(), time.perf_counter()
+            key = object()
+            started = time.perf_counter()
             watchdog.running[key] = self._work.name, time.monotonic() + max(left, self._timeout)
             try:
                 outputs = await self._work.run_async(inputs)

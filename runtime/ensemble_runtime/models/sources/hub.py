@@ -89,7 +89,8 @@ class HubSource:
             log.warning("%s: %s; using the cached commit %s", self.uri, error, cached.commit)
             return cached, False
         names = sorted(filter(belongs, (file.rfilename for file in info.siblings or ())))
-        commit, (needed, entry) = str(info.sha), choose(names, self._format)
+        commit = str(info.sha)
+        (needed, entry) = choose(names, self._format)
         if entry.endswith(".onnx"):
             needed = _with_data(needed, entry, self._download(commit, entry, force=False), names)
         return _Files(commit, needed, entry), True

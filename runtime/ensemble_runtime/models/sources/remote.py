@@ -98,7 +98,8 @@ def redact_log(name: str) -> None:
     """HTTP libraries log each address in full, signature and all."""
 
     def redact(record: logging.LogRecord) -> bool:
-        record.msg, record.args = redacted(record.getMessage()), ()
+        record.msg = redacted(record.getMessage())
+        record.args = ()
         return True
 
     logging.getLogger(name).addFilter(redact)

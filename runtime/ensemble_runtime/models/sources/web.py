@@ -39,7 +39,8 @@ class WebSource:
             raise (LoadError if final else TransientError)(f"{type(error).__name__}: {error}") from None
 
     def _listing(self, response: httpx.Response) -> Listing:
-        status, headers = response.status_code, response.headers
+        status = response.status_code
+        headers = response.headers
         if status != 200:
             raise refusal(f"the server answered {status} {response.reason_phrase}", status, headers)
         size = int(headers["Content-Length"]) if "Content-Length" in headers else None

@@ -67,10 +67,12 @@ class CudaHost(Host):
         self._turn = contextlib.nullcontext if at_once else _Turns().take
         self._batched = next((t for t in signature.inputs if t.batch_axis is not None), None)
         # Both stay off until the warm-up has shown that spare rows change nothing.
-        self._captures, self._most_rows = False, 0
+        self._captures = False
+        self._most_rows = 0
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        own, rows = self._own, self._rows(inputs)
+        own = self._own
+        rows = self._rows(inputs)
         size = max(min(bucket(rows), self._most_rows), rows)
         with torch.inference_mode(), torch.cuda.stream(own.stream):
             pinned = {t.name: _pinned(inputs[t.name], t, size - rows) for t in self.signature.inputs}
@@ -113,7 +115,8 @@ class CudaHost(Host):
 
     def _capture(self, key: object, inputs: dict[str, Any]) -> None:
         """Record the kernels of a shape that has just run, so that one call launches them all."""
-        own, graph = self._own, torch.cuda.CUDAGraph()
+        own = self._own
+        graph = torch.cuda.CUDAGraph()
         try:
             with _recording:
                 graph.capture_begin(own.pool, capture_error_mode="thread_local")
@@ -144,7 +147,8 @@ def _recover(pool: Any) -> None:
 
 def _pinned(array: Array, kind: TensorType, spare: int) -> Any:
     """A copy with `spare` more rows. torch pools pinned buffers, and reuses one only after its transfer."""
-    axis, shape = kind.batch_axis, list(array.shape)
+    axis = kind.batch_axis
+    shape = list(array.shape)
     if axis is not None:
         shape[axis] += spare
     value: Any
@@ -154,7 +158,8 @@ def _pinned(array: Array, kind: TensorType, spare: int) -> Any:
         value = torch.empty(shape, dtype=TORCH_DTYPES[kind.datatype], pin_memory=True)
         target = to_array(value)
     if spare and axis is not None:
-        target, array = target.swapaxes(0, axis), array.swapaxes(0, axis)
+        target = target.swapaxes(0, axis)
+        array = array.swapaxes(0, axis)
         target[len(array) :] = array[:1]
         target = target[: len(array)]
     target[...] = array

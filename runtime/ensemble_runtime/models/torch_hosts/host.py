@@ -25,8 +25,11 @@ class Host:
     instances = 1
 
     def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
-        self.function, self.name, self.signature = function, setup.model.name, signature
-        self.compiles, self.threads = setup.model.compile, setup.threads
+        self.function = function
+        self.name = setup.model.name
+        self.signature = signature
+        self.compiles = setup.model.compile
+        self.threads = setup.threads
         self._compiled: Callable[[Tensors], Tensors | None] | None = None
         self._readers: dict[str, Any] = {
             t.name: _READERS.get(t.datatype, torch.from_numpy) for t in signature.inputs

@@ -55,7 +55,8 @@ class Trial:
         for group in _groups(self.rows):
             apart = self.run(self._picked(group))
             for (place, row), tensor in itertools.product(enumerate(group), self.signature.outputs):
-                alone, among = _row(tensor, apart, place), _row(tensor, self.answer, row)
+                alone = _row(tensor, apart, place)
+                among = _row(tensor, self.answer, row)
                 if self._agree(tensor, alone, among):
                     continue
                 if not self._is_close(tensor, alone, among, rounding):
@@ -94,11 +95,13 @@ class Trial:
         return None
 
     def changed_by_padding(self, longer: Mapping[str, int]) -> str | None:
-        types, sizes = self.signature.inputs, self.signature.check_inputs(self.inputs)
+        types = self.signature.inputs
+        sizes = self.signature.check_inputs(self.inputs)
         padded = self.run(merge(types, [self.inputs, take(types, self.inputs, 0, 0)], longer))
         trimmed = trim(self.signature.outputs, padded, {dim: sizes[dim] for dim in longer})
         for row, tensor in itertools.product(range(self.rows), self.signature.outputs):
-            short, long = _row(tensor, self.answer, row), _row(tensor, trimmed, row)
+            short = _row(tensor, self.answer, row)
+            long = _row(tensor, trimmed, row)
             if not self._agree(tensor, short, long) and not self._is_close(tensor, short, long, 0):
                 return tensor.name
         return None

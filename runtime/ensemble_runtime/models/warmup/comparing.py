@@ -21,7 +21,8 @@ def same(tensor: TensorType, ours: Array, theirs: Array, whole: Array, tolerance
     if ours.shape != theirs.shape or tensor.datatype not in FLOATS:
         return bool(np.array_equal(ours, theirs))
     differ = _unequal(ours, theirs)
-    ours, theirs = ours[differ].astype(np.float64), theirs[differ].astype(np.float64)
+    ours = ours[differ].astype(np.float64)
+    theirs = theirs[differ].astype(np.float64)
     sizes = np.maximum(np.abs(ours), np.abs(theirs))
     if not sizes.size or not np.isfinite(sizes).all():
         return not sizes.size

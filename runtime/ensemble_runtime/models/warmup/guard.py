@@ -1,4 +1,4 @@
-"""Checks a model's promises on its first real batches, where the warm-up could not."""
+"""Checks on a model's first real batches that batching and padding are safe, if the warm-up could not."""
 
 import logging
 
@@ -11,7 +11,7 @@ from ensemble_runtime.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
-# It takes both to end the checks.
+# The checks end once they have covered this many passes and this many rows.
 _PASSES = 4
 _ROWS = 16
 _UNIFORM_SHARE = 1 / 16  # what a pass counts for if its rows all got one answer, which shows little

@@ -68,7 +68,8 @@ class _WarmUp:
         self._some_rows = min(_SOME_ROWS, loaded.max_rows or _SOME_ROWS)
 
     def verdict(self) -> Verdict:
-        signature, loaded = self._signature, self._loaded
+        signature = self._signature
+        loaded = self._loaded
         if loaded.example:
             trial = self._trial(loaded.example(FEW_ROWS if loaded.independent else self._some_rows))
             if not loaded.independent:
@@ -101,14 +102,16 @@ class _WarmUp:
             try:
                 changed = self._changed_by_padding(samples)
             except RefusedError as error:
-                changed, unproven = None, str(error)
+                changed = None
+                unproven = str(error)
             if changed:
                 signature = self._unpadded(changed)
         example = take(signature.inputs, first.inputs, 0, FEW_ROWS)
         return Verdict(signature, example, unproven)
 
     def _unsampled(self, why: str) -> Verdict:
-        signature, loaded = self._signature, self._loaded
+        signature = self._signature
+        loaded = self._loaded
         if not signature.batched or (loaded.independent and not signature.padded_dims):
             return Verdict(signature, note=loaded.note)
         if not loaded.independent and (free := _with_own_size(signature)):

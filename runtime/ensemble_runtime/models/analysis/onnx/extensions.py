@@ -46,7 +46,8 @@ def _fused_product(op: Operation) -> list[tuple[Size | None, ...]]:
     return [(*broadcast([left[:-2], right[:-2]]), left[-1 if op.attributes.get("transA") else -2], columns)]
 
 
-_ML, _RUNTIME = "ai.onnx.ml", "com.microsoft"
+_ML = "ai.onnx.ml"
+_RUNTIME = "com.microsoft"
 
 EXTENSION_SHAPES: dict[str, Shapes] = {
     **for_each(_classifier, "LinearClassifier SVMClassifier TreeEnsembleClassifier", _ML),

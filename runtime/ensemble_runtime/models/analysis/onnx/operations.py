@@ -83,7 +83,8 @@ def _slice(op: Operation, _: Shape) -> Rows | None:
 
 
 def _pad(op: Operation, _: Shape) -> Rows | None:
-    amounts, axes = op.setting(1, "pads") or [], op.axes(3) or range(op.first.rank)
+    amounts = op.setting(1, "pads") or []
+    axes = op.axes(3) or range(op.first.rank)
     return _first_along(op, [axis for at, axis in enumerate(axes) if amounts[at] or amounts[at + len(axes)]])
 
 
@@ -178,7 +179,8 @@ def _gather_elements(op: Operation, _: Shape) -> Rows | None:
 def _by_coordinates(op: Operation) -> list[rules.Operand]:
     """The operands of GatherND, whose output is also what ScatterND writes."""
     table, index = op.tensors[:2]
-    depth, shared_axes = index.shape[-1], op.attributes.get("batch_dims", 0)
+    depth = index.shape[-1]
+    shared_axes = op.attributes.get("batch_dims", 0)
     if not isinstance(depth, int):
         raise MixedError(UNKNOWN)
     operands = [rules.leading(index, index.rank - 1)]

@@ -27,8 +27,10 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 def slices(op: Operation) -> dict[int, tuple[Size, Size, Size]]:
     """The start, end and step along each axis of which a Slice does not take all."""
-    starts, ends = op.setting(1, "starts") or [], op.setting(2, "ends") or []
-    axes, steps = op.axes(3) or range(len(starts)), op.setting(4) or [1] * len(starts)
+    starts = op.setting(1, "starts") or []
+    ends = op.setting(2, "ends") or []
+    axes = op.axes(3) or range(len(starts))
+    steps = op.setting(4) or [1] * len(starts)
     found = {}
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         to_the_end = end == op.first.shape[axis] or (isinstance(end, int) and end >= _NO_END)
@@ -54,10 +56,12 @@ def _reshape(op: Operation) -> Shape:
     if not op.attributes.get("allowzero"):
         shape = [op.first.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
     if -1 in shape:
-        total, others = math.prod(op.first.shape), math.prod(size for size in shape if size != -1)
+        total = math.prod(op.first.shape)
+        others = math.prod(size for size in shape if size != -1)
         # Where both have the number of rows, it cancels even if the rest does not.
         if (a_row := quotient(total, op.count)) and (others_a_row := quotient(others, op.count)):
-            total, others = a_row, others_a_row
+            total = a_row
+            others = others_a_row
         shape[shape.index(-1)] = quotient(total, others) or result_of("divide", total, others)
     return tuple(shape)
 

@@ -177,7 +177,8 @@ def _followed(node: onnx.NodeProto, op: Operation, shapes: list[Shape | None]) -
     }
     if counted - {_SHAPE_INPUTS.get(op.name)}:
         raise MixedError(ROW_NUMBER)
-    indices, squeezed = indices_of(op), _is_squeezed(op)
+    indices = indices_of(op)
+    squeezed = _is_squeezed(op)
     found = None
     if counted or any(value.rows for value in op.tensors) or op.name in operations.COPIES:
         if op.name not in operations.RULES:

@@ -93,7 +93,8 @@ def has_fixed_cost(name: str, tags: Iterable[Any]) -> bool:
 
 def cost_follows_shapes(program: ExportedProgram) -> bool:
     for node in _calls(program):
-        name, namespace = name_of(node), getattr(node.target, "namespace", None)
+        name = name_of(node)
+        namespace = getattr(node.target, "namespace", None)
         if namespace == "aten":
             is_check = name.startswith(("sym_", "_assert"))
             known = is_check or has_fixed_cost(name, getattr(node.target, "tags", ()))

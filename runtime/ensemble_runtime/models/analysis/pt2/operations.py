@@ -236,7 +236,8 @@ def _index(op: Operation) -> Rows | None:
 
 
 def _index_put(op: Operation) -> Rows | None:
-    target, written = op.first, op.arguments["values"]
+    target = op.first
+    written = op.arguments["values"]
     operands, rank = _indexed(op)
     if written.rank > rank or not target.rows:
         raise MixedError(ALONG_ROWS)
@@ -256,7 +257,8 @@ def masked_put(op: Operation) -> Rows | None:
 
 def _arange(op: Operation) -> Rows | None:
     """Of the ranges that depend on the number of rows, only one with a number for each row has rows."""
-    end, step = op.arguments["end"], op.arguments.get("step", 1)
+    end = op.arguments["end"]
+    step = op.arguments.get("step", 1)
     if not depends_on_rows(end) and (end, step, op.arguments.get("start", 0)) != (op.count, 1, 0):
         return None
     if op.arguments.get("start", 0) != 0 or isinstance(step, float) or quotient(end, op.count) != step:
@@ -288,7 +290,8 @@ def is_squeezed(op: Operation) -> bool:
     """`squeeze` drops each axis whose size turns out to be 1, which the exported shapes do not show."""
     if op.name != "squeeze":
         return op.name not in ("view", "reshape") and any(tensor.squeezed for tensor in op.tensors)
-    rows, dims = op.first.rows, op.arguments.get("dim", range(op.first.rank))
+    rows = op.first.rows
+    dims = op.arguments.get("dim", range(op.first.rank))
     axes = {axis % op.first.rank for axis in ([dims] if isinstance(dims, int) else dims) if op.first.rank}
     free = {axis for axis in axes if not isinstance(op.first.shape[axis], int)}
     if free - {rows and rows.axis}:

@@ -62,7 +62,8 @@ def _white_of(pixels: Array) -> int:
     floats = pixels.dtype.kind == "f"
     whites = (1, 255, 65535) if floats else (255, 65535, np.iinfo(pixels.dtype).max)
     margin = _OVERSHOOT if floats else 0
-    least, most = float(pixels.min()), float(pixels.max())
+    least = float(pixels.min())
+    most = float(pixels.max())
     white = next((white for white in whites if most <= white * (1 + margin)), None)
     if white is None or least < -white * margin:
         raise InvalidError(

@@ -81,7 +81,8 @@ class Encoder:
         return np.asarray(answer, np.float32).reshape(len(inputs), -1)
 
     def _pipeline(self, prompt: Prompt) -> _Pipeline | None:
-        model, setup = self._model, self._repository.setup
+        model = self._model
+        setup = self._repository.setup
         module: Any = model[0]
         if isinstance(module, Router):
             route = prompt.route or module.default_route

@@ -18,7 +18,8 @@ from ensemble_runtime.tensors import Array, strings
 
 
 def load(pretrained: Pretrained) -> Loaded:
-    setup, task = pretrained.setup, pretrained.repository.task
+    setup = pretrained.setup
+    task = pretrained.repository.task
     if pretrained.kind is None:
         raise LoadError(f"`task: {task}` is for text and images, but this takes neither; use raw")
     reader = _Texts(pretrained) if pretrained.kind == "text" else images.Images(pretrained)
@@ -31,7 +32,8 @@ def load(pretrained: Pretrained) -> Loaded:
         output = TensorType("embedding", "FP32", (BATCH, width))
     found = Signature((TensorType(pretrained.kind, "BYTES", (BATCH,)),), (output,))
     signature = signature_of(setup.model, found)
-    takes, gives = signature.inputs[0].name, signature.outputs[0].name
+    takes = signature.inputs[0].name
+    gives = signature.outputs[0].name
     return Loaded(
         signature,
         lambda inputs: {gives: reader.run(list(inputs[takes]), host)},

@@ -55,7 +55,8 @@ class Images:
         for rows in by_shape.values():
             while rows:
                 count = self._images_for_a_call()
-                some, rows = rows[:count], rows[count:]
+                some = rows[:count]
+                rows = rows[count:]
                 (answer,) = host({"pixel_values": np.stack([pixels[row] for row in some])}).values()
                 answers.update(zip(some, answer, strict=True))
         return np.stack([answers[row] for row in range(len(files))])

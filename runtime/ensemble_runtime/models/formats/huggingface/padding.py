@@ -38,7 +38,8 @@ class _Padding(threading.local):
         counts = mask.cumsum().reshape(mask.shape)
         # Padding repeats a token of its own row, so that not even a NaN can reach another.
         self.source = torch.from_numpy(np.where(mask, counts, counts[:, -1:]).ravel() - 1)
-        self.shape, self.real = mask.shape, torch.from_numpy(np.flatnonzero(mask))
+        self.shape = mask.shape
+        self.real = torch.from_numpy(np.flatnonzero(mask))
         try:
             yield
         finally:

@@ -73,7 +73,8 @@ class Pretrained:
 
 def _load(repository: Repository) -> tuple[Any, bool]:
     """The model, and whether the weights include its pooler's."""
-    task, name = repository.task, repository.architecture
+    task = repository.task
+    name = repository.architecture
     if task == "classify" and not name.endswith(CLASSIFIERS):
         raise LoadError(f"a {name} is no classifier of texts or images; use `task: raw` or embed")
     if repository.is_timm and not importlib.util.find_spec("timm"):

@@ -22,7 +22,8 @@ _TRIALS = ({BATCH: 2, "length": 5}, {BATCH: 3, "length": 7})
 
 
 def load(pretrained: Pretrained) -> Loaded:
-    setup, model = pretrained.setup, pretrained.setup.model
+    setup = pretrained.setup
+    model = pretrained.setup.model
     inputs = _listed(_inputs(pretrained), model.inputs)
     if pretrained.kind is None:  # such as audio, for which we cannot generate a sample input
         signature = signature_of(model)

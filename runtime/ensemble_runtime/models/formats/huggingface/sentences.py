@@ -37,7 +37,8 @@ logging.getLogger("sentence_transformers").setLevel(logging.ERROR)
 
 
 def load(repository: Repository) -> Loaded:
-    setup, reranks = repository.setup, repository.task == "rerank"
+    setup = repository.setup
+    reranks = repository.task == "rerank"
     model = _model(repository)
     inputs = _inputs(repository, model)
     prompts = _prompts(model)
@@ -45,7 +46,8 @@ def load(repository: Repository) -> Loaded:
     width = encoder.run(encoder.examples(1, len(inputs)), prompts[""]).shape[1]
     output = _score(model, width) if reranks else TensorType("embedding", "FP32", (BATCH, width))
     signature = _signature(repository, Signature(inputs, (output,)), prompts)
-    takes, gives = [tensor.name for tensor in signature.inputs[: len(inputs)]], signature.outputs[0].name
+    takes = [tensor.name for tensor in signature.inputs[: len(inputs)]]
+    gives = signature.outputs[0].name
     defaults = {t.name: scalar(t.name, "BYTES", t.default or "") for t in signature.inputs[len(inputs) :]}
 
     def columns(tensors: Tensors) -> list[Sequence[bytes]]:

@@ -35,12 +35,14 @@ def groups(lengths: Sequence[int], call_tokens: int) -> list[list[int]]:
         return [order]
     sizes, counts = np.unique(lengths, return_counts=True)
     ends = np.concatenate([[0], counts.cumsum()])
-    cost, starts = np.zeros(len(ends)), [0]  # of the best way to run all rows up to each end
+    cost = np.zeros(len(ends))  # of the best way to run all rows up to each end
+    starts = [0]
     for end, size in enumerate(sizes, 1):
         ways = cost[:end] + (ends[end] - ends[:end]) * size + call_tokens
         starts.append(int(ways.argmin()))
         cost[end] = ways[starts[end]]
-    found, end = [], len(sizes)
+    found = []
+    end = len(sizes)
     while end:
         found.append(order[ends[starts[end]] : ends[end]])
         end = starts[end]
