@@ -8,13 +8,16 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
+enabled = False  # read it as `tracing.enabled`, since `configure` sets it
+
 _provider: Any = None
 _tracer: Any = None
+_early_sampler: Any = None
 
 
 def configure(service: str, pod: str) -> None:
     """Switch tracing on if the standard variables name a collector. Serving never fails for its sake."""
-    global _provider, _tracer
+    global enabled, _provider, _tracer, _early_sampler
     if not (os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return
     if os.getenv("OTEL_SDK_DISABLED", "").lower() == "true" or os.getenv("OTEL_TRACES_EXPORTER") == "none":
@@ -30,10 +33,15 @@ def configure(service: str, pod: str) -> None:
     except ImportError:
         log.warning("tracing is off: it needs the `otel` extra of ensemble-serving")
         return
+    from ensemble_runtime.observability.sampling import EarlySampler, TraceIds
+
+    ids = TraceIds()
     ours = Resource.create({"service.name": f"{service}-{pod}"})
-    _provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+    _provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), id_generator=ids)
     _provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     _tracer = _provider.get_tracer("ensemble-serving")
+    _early_sampler = EarlySampler(_provider.sampler, ids)
+    enabled = True
 
 
 def shutdown() -> None:
@@ -42,12 +50,12 @@ def shutdown() -> None:
 
 
 def is_on() -> bool:
-    return _tracer is not None
+    return enabled
 
 
 def accept(name: str, headers: Mapping[str, str]) -> Any:
     """A span for work that came from another process; None if tracing is off or it is not sampled."""
-    if _tracer is None:
+    if not enabled or _early_sampler.drops(name, headers):
         return None
     from opentelemetry import propagate, trace
 
