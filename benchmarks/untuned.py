@@ -87,7 +87,7 @@ def by_wrk(served: Served, codec: wire.Codec, x: Array, connections: int, second
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
         said = subprocess.check_output([*command, served.url, "--", f"{folder}/", "1"], text=True)
     sample = json.loads(said.splitlines()[-1])
-    assert not sample["errors"], sample
+    assert not sample["errors"] and not sample["failed"], sample
     return float(sample["rps"])
 
 

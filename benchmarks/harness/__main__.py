@@ -65,7 +65,7 @@ def run(options: argparse.Namespace, rows: list[table.Row], results: dict[str, A
     # These import torch, which is not worth waiting for outside the namespaces.
     from benchmarks.harness import alone, pairs, router, sweep
 
-    groups = [list(group) for _, group in groupby(rows, lambda row: (row.ours, row.connections, row.binary))]
+    groups = [list(group) for _, group in groupby(rows, lambda row: (row.ours, row.load))]
     if options.alone:
         for row, *_ in groups:
             results[row.name] = alone.measure(row, options.set, options.seconds, options.profile)
@@ -105,6 +105,7 @@ def main() -> None:
         peers = [row.peer for row in rows]
         if "sweep" in options.names:
             peers += [side for sides in table.SWEEP.values() for side in sides]
+        sandbox.require(["wrk", *("h2load" for row in rows if row.load.protocol == "grpc")])
         sandbox.install(["py-spy"] * options.profile if options.alone else [peer.server for peer in peers])
         sandbox.enter()
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.harness.server import Sample, Server, request
+from benchmarks.harness import calls
+from benchmarks.harness.load import Sample
+from benchmarks.harness.server import Server
 from benchmarks.harness.table import Row
 from benchmarks.sides import STATE, Config, venv
 
@@ -17,7 +19,7 @@ _BATCHES = ("ensemble_batch_rows_sum", "ensemble_batch_rows_count", "ensemble_pa
 def measure(row: Row, overrides: Config, seconds: int, profile: bool) -> Sample:
     server = Server(row.ours, overrides)
     try:
-        server.measure(row.connections, row.binary, 1)
+        server.measure(row.load, 1)
         before = {process: _cpu_seconds(process) for process in server.processes()}
         with ExitStack() as spies:
             for process in before if profile else ():
@@ -28,10 +30,10 @@ def measure(row: Row, overrides: Config, seconds: int, profile: bool) -> Sample:
                     f"--output={STATE}/logs/{process.pid}.stacks",
                 ]
                 spies.enter_context(subprocess.Popen(spy, stdout=subprocess.DEVNULL))
-            sample = server.measure(row.connections, row.binary, seconds)
+            sample = server.measure(row.load, seconds)
 
         print(f"{row.name}: " + ", ".join(f"{key} {value:,.5g}" for key, value in sample.items()))
-        for line in request(server.port, "/metrics")[2].decode().splitlines():
+        for line in calls.get(server.port, "/metrics").body.decode().splitlines():
             if line.startswith(_BATCHES):
                 print(f"  {line}")
         for process, used in before.items():

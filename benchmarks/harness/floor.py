@@ -5,7 +5,7 @@ import os
 import time
 
 from benchmarks.harness import workloads
-from benchmarks.harness.server import Sample
+from benchmarks.harness.load import Load, Sample
 from benchmarks.harness.table import Side
 
 _PADDED_ROWS = 32  # our default maxBatchSize
@@ -21,10 +21,10 @@ class Floor:
             "batch": max(_SORTED_ROWS, key=lambda rows: self._rate(rows, 0.6)) if self._sort else _PADDED_ROWS
         }
 
-    def prepare(self, binary: bool) -> None:
+    def prepare(self, load: Load) -> None:
         """There is nothing to wait for."""
 
-    def measure(self, connections: int, binary: bool, seconds: int) -> Sample:
+    def measure(self, load: Load, seconds: int) -> Sample:
         return {"rps": self._rate(self.settings["batch"], seconds), "errors": 0}
 
     def stop(self) -> None:

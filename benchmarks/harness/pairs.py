@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.harness.floor import Floor
-from benchmarks.harness.server import Sample, Server
+from benchmarks.harness.load import Load, Sample
+from benchmarks.harness.server import Server
 from benchmarks.harness.table import Row, Side
 from benchmarks.sides import Config
 
@@ -43,7 +44,7 @@ class Result:
     def ratios(self) -> list[float]:
         """Above 1 where we are better."""
         pairs = zip(self.ours, self.theirs, strict=True)
-        if self.row.connections == 1:
+        if self.row.load.connections == 1:
             return [theirs["p50_ms"] / ours["p50_ms"] for ours, theirs in pairs]
         return [ours["rps"] / theirs["rps"] for ours, theirs in pairs]
 
@@ -57,13 +58,17 @@ class Result:
             if errors := sum(sample["errors"] for sample in samples):
                 met = False  # a side that fails requests is not at its best, so nothing is shown
                 notes.append(f"{errors:.0f} of {whose} requests failed")
+        if sampling := self.settings[0].get("sampling"):
+            traced = self.ours[-1]["traced_share"]
+            met = met and traced > sampling / 2  # spans that were never made or sent cost nothing
+            notes.append(f"{traced:.2%} traced")
         if (other := max(sample.get("other_cores", 0) for sample in self.ours + self.theirs)) > 0.2:
             notes.append(f"other work took {other:.1f} cores")
         return "; ".join(["MISS" if not met else "met" if row.target else "-", *notes])
 
     def __str__(self) -> str:
         row, ratios, both = self.row, self.ratios, (self.ours, self.theirs)
-        lone = row.connections == 1
+        lone = row.load.connections == 1
         cells = [
             row.name,
             *(f"{_median(s, 'p50_ms'):.2f} ms" if lone else f"{_median(s, 'rps'):,.0f}/s" for s in both),
@@ -75,25 +80,27 @@ class Result:
         return f"| {' | '.join(cells)} |"
 
 
+@dataclass
+class _Turns:
+    server: Server | Floor
+    load: Load
+    samples: list[Sample] = field(default_factory=list)
+
+
 def compare(rows: list[Row], servers: Servers, pairs: int, seconds: int) -> list[Result]:
     """The rows put the same load on our side, which runs once a round, amid their peers."""
-    first, peers = rows[0], [row.peer for row in rows]
-    order = [*peers[: len(peers) // 2], first.ours, *peers[len(peers) // 2 :]]
+    ours = _Turns(servers[rows[0].ours], rows[0].load)
+    peers = [_Turns(servers[row.peer], row.load.plain()) for row in rows]
+    order = [*peers[: len(peers) // 2], ours, *peers[len(peers) // 2 :]]
     for side in order:
-        servers[side].prepare(first.binary)
-    samples: dict[str, list[Sample]] = {side.name: [] for side in order}
+        side.server.prepare(side.load)
     for _ in range(pairs):
         for side in order:
-            samples[side.name].append(servers[side].measure(first.connections, first.binary, seconds))
+            side.samples.append(side.server.measure(side.load, seconds))
         order.reverse()
     return [
-        Result(
-            row,
-            samples[row.ours.name],
-            samples[row.peer.name],
-            [servers[s].settings for s in (row.ours, row.peer)],
-        )
-        for row in rows
+        Result(row, ours.samples, peer.samples, [ours.server.settings, peer.server.settings])
+        for row, peer in zip(rows, peers, strict=True)
     ]
 
 

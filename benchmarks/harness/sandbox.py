@@ -20,14 +20,17 @@ REQUIREMENTS = {
     "mosec": ["mosec==0.9.8"],
     "py-spy": ["--ignore-installed", "py-spy"],  # its program must be here, even if the project has it
 }
+_PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client", "ip": "iproute2", "unshare": "util-linux"}
+
+
+def require(programs: Iterable[str]) -> None:
+    if missing := [program for program in programs if not shutil.which(program)]:
+        packages = " ".join(_PACKAGES[program] for program in missing)
+        sys.exit(f"{', '.join(missing)} not found; on Debian or Ubuntu: apt-get install {packages}")
 
 
 def install(names: Iterable[str]) -> None:
     """A virtual environment each. All see the project's too, so that every side runs the same torch."""
-    if missing := [program for program in ("wrk", "ip", "unshare") if not shutil.which(program)]:
-        sys.exit(
-            f"{', '.join(missing)} not found; on Debian or Ubuntu: apt-get install wrk iproute2 util-linux"
-        )
     for name in sorted(REQUIREMENTS.keys() & set(names)):
         folder, wanted = venv(name), " ".join([*REQUIREMENTS[name], sys.prefix])
         if (folder / "installed").exists() and (folder / "installed").read_text() == wanted:
@@ -48,6 +51,7 @@ def is_inside() -> bool:
 
 def enter() -> NoReturn:
     """Run this command again inside. Some peers listen on every interface, or look for a cloud's metadata."""
+    require(["ip", "unshare"])
     user = ["--map-root-user"] if os.geteuid() else []
     # A private /dev/shm takes a killed peer's shared memory with it.
     script = 'ip link set lo up && mount -t tmpfs shm /dev/shm && exec "$@"'

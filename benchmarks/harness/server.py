@@ -1,6 +1,5 @@
-"""One side's server: started once, checked against plain torch, loaded with wrk, and stopped."""
+"""One side's server: started once, checked against plain torch, put under load, and stopped."""
 
-import http.client
 import importlib
 import itertools
 import json
@@ -9,36 +8,23 @@ import shutil
 import subprocess
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import psutil
 
-from benchmarks.harness import wire, workloads
+from benchmarks.harness import calls, wire, workloads
+from benchmarks.harness.collector import Collector
+from benchmarks.harness.load import Load, Sample, h2load, write_grpc, write_http, wrk
 from benchmarks.harness.table import Side
 from benchmarks.sides import ROOT, STATE, BenchError, Config, venv
 
-Sample: TypeAlias = dict[str, float]
-
-_PORTS = itertools.count(8000, 10)  # the namespace is ours alone
+# The namespace is ours alone. After a server's HTTP port come its gRPC port and its collector's.
+_PORTS = itertools.count(8000, 10)
 _START_SECONDS = 600  # compiling takes minutes
-
-
-def request(
-    port: int, path: str, message: wire.Message | None = None
-) -> tuple[int, http.client.HTTPMessage, bytes]:
-    """The status is 0 where nothing answered."""
-    headers, body = message or ({}, None)
-    try:
-        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-            connection.request("POST" if message else "GET", path, body, headers)
-            response = connection.getresponse()
-            return response.status, response.headers, response.read()
-    except (OSError, http.client.HTTPException) as error:
-        return 0, http.client.HTTPMessage(), str(error).encode()
+_CHECKED, _CHECKED_TOGETHER = 32, 16
 
 
 class Server:
@@ -49,8 +35,11 @@ class Server:
         self._config = {"workload": side.workload, "form": side.form, "port": self.port, **self.settings}
         self._work = workloads.get(side.workload)
         self._requests = self._work.requests()
-        self._checked: set[bool] = set()
-        self._rates: dict[tuple[int, bool], float] = {}
+        self._folders: dict[Load, Path] = {}  # of ready-made requests, once their answers have been checked
+        self._rates: dict[Load, float] = {}
+        self._grpc_answer_bytes = 0
+        self._collector = Collector(self.port + 2) if "sampling" in self.settings else None
+        self._sent = 0.0
 
         (STATE / "logs").mkdir(parents=True, exist_ok=True)
         self._log = STATE / "logs" / f"{side.name}.log"
@@ -80,59 +69,73 @@ class Server:
             return [root, *root.children(recursive=True)]
         return []
 
+    def listeners(self) -> dict[int, psutil.Process]:
+        """By port. A child comes after its parent, which may hold a socket only to hand it down."""
+        found = {}
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found.update(
+                    {c.laddr.port: process for c in process.net_connections("tcp") if c.status == "LISTEN"}
+                )
+        return found
+
     def keep_waiting(self, seconds: float) -> None:
         if self._process.poll() is not None or time.monotonic() > self._deadline:
             raise BenchError(f"{self.name} did not start; see {self._log}")
         time.sleep(seconds)
 
-    def prepare(self, binary: bool) -> None:
-        """Wait for the first answer. Then compare with plain torch, 16 at a time so that batches form."""
-        if binary in self._checked:
+    def prepare(self, load: Load) -> None:
+        """Wait for the first answer, check some, and write the requests for the load generator."""
+        if load in self._folders:
             return
-        path, codec = self._module.endpoint(self._config, binary)
-        messages = [codec.encode(dict(zip(self._work.inputs, r, strict=True))) for r in self._requests]
-        for index, (headers, body) in enumerate(messages):
-            lines = "".join(f"{k}: {v}\r\n" for k, v in {**headers, "Content-Length": len(body)}.items())
-            head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1:{self.port}\r\n{lines}\r\n"
-            (self._scratch / f"{binary}-{index}").write_bytes(head.encode() + body)
-        while request(self.port, path, messages[0])[0] in (0, 404, 503):
+        while (first := self._send(load, self._requests[:1])[0]).status in (0, 404, 503):
             self.keep_waiting(0.1)
+        if load.protocol == "grpc":
+            self._grpc_answer_bytes = len(first.body)
         self._drain(30)  # replicas may still be loading
-        expected = self._work.reference(self._requests[:32])
+        self._check(load)
 
-        def check(index: int) -> None:
-            status, headers, body = request(self.port, path, messages[index])
-            if status != 200:
-                raise BenchError(f"{self.name} answered {status} {body[:300]!r}; see {self._log}")
-            answer, right = codec.decode(headers, body).ravel(), expected[index].ravel()
-            if answer.shape != right.shape or not np.allclose(answer, right, rtol=0, atol=2e-5):
-                raise BenchError(
-                    f"{self.name} answered {answer[:4]}..., but plain torch gives {right[:4]}..."
-                )
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        files = {str(index): request for index, request in enumerate(self._requests)}
+        if load.failing_members:
+            files["bad"] = self._work.bad_request(load.failing_members)
+        for name, request in files.items():
+            headers, body = self.message(load, request)
+            if load.protocol == "grpc":
+                write_grpc(folder / name, body)
+            else:
+                write_http(folder / name, self.port, self.endpoint(load)[0], headers, body)
+        self._folders[load] = folder
 
-        with ThreadPoolExecutor(16) as pool:
-            list(pool.map(check, [index % len(expected) for index in range(64 if binary else 32)]))
-        self._checked.add(binary)
-
-    def measure(self, connections: int, binary: bool, seconds: int) -> Sample:
-        self.prepare(binary)
-        if (connections, binary) not in self._rates:
-            self._rates[connections, binary] = self._wrk(connections, binary, 1)["rps"]
+    def measure(self, load: Load, seconds: int) -> Sample:
+        self.prepare(load)
+        if load not in self._rates:
+            self._rates[load] = self._generate(load, 1)["rps"]
             self._drain()
         # What is in flight at the end goes uncounted, so a slow server gets long enough to keep that small.
-        enough = 20 * connections / max(self._rates[connections, binary], 1)
+        enough = 20 * load.connections / max(self._rates[load], 1)
         seconds = max(seconds, min(round(enough), 3 * seconds))
         before = self._cpu_seconds()
-        sample = self._wrk(connections, binary, seconds)
-        server, load, machine = ((self._cpu_seconds() - before) / seconds).tolist()
-        sample.update(
-            seconds=seconds, server_cores=server, wrk_cores=load, other_cores=max(machine - server - load, 0)
-        )
-        self._rates[connections, binary] = sample["rps"]
+        sample = self._generate(load, seconds)
+        server, generator, machine = ((self._cpu_seconds() - before) / seconds).tolist()
+        other = max(machine - server - generator, 0)
+        sample.update(seconds=seconds, server_cores=server, load_cores=generator, other_cores=other)
+        self._rates[load] = sample["rps"]
         self._drain()
         if not sample["rps"]:
             raise BenchError(f"{self.name} answered nothing under load; see {self._log}")
+        if self._collector:  # since the server started, because spans are sent up to 5 s late
+            sample["traced_share"] = len(self._collector.traces) / self._sent
         return sample
+
+    def endpoint(self, load: Load) -> tuple[str, wire.Codec]:
+        if load.protocol == "grpc":
+            return wire.GRPC_METHOD, wire.Grpc()
+        path, codec = self._module.endpoint(self._config, load.protocol == "binary")
+        return path, codec
+
+    def message(self, load: Load, request: workloads.Request) -> wire.Message:
+        return self.endpoint(load)[1].encode(dict(zip(self._work.inputs, request, strict=True)))
 
     def stop(self) -> None:
         processes = self.processes()
@@ -141,24 +144,55 @@ class Server:
                 process.kill()
         psutil.wait_procs(processes, timeout=3)
         shutil.rmtree(self._scratch, ignore_errors=True)
+        if self._collector:
+            self._collector.stop()
 
-    def _wrk(self, connections: int, binary: bool, seconds: int) -> Sample:
-        script = Path(__file__).with_name("load.lua")
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
-        command += [
-            f"http://127.0.0.1:{self.port}",
-            "--",
-            f"{self._scratch}/{binary}-",
-            str(len(self._requests)),
-        ]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 30)
-        if run.returncode:
-            raise BenchError(f"wrk failed on {self.name}: {run.stderr.strip()}; see {self._log}")
-        sample: Sample = json.loads(run.stdout.splitlines()[-1])
+    def _send(self, load: Load, requests: Sequence[workloads.Request]) -> list[calls.Reply]:
+        messages = [self.message(load, request) for request in requests]
+        if load.protocol == "grpc":
+            return calls.grpc_together(self.port + 1, messages)
+        return calls.post_together(self.port, self.endpoint(load)[0], messages)
+
+    def _check(self, load: Load) -> None:
+        """Compare with plain torch, many at a time so that batches form. A bad request must fail alone."""
+        upcoming = itertools.cycle(self._requests)
+        for _ in range(_CHECKED // _CHECKED_TOGETHER):
+            requests = list(itertools.islice(upcoming, _CHECKED_TOGETHER))
+            expected: list[workloads.Array | None] = [*self._work.reference(requests)]
+            if load.failing_members:
+                requests.insert(_CHECKED_TOGETHER // 2, self._work.bad_request(load.failing_members))
+                expected.insert(_CHECKED_TOGETHER // 2, None)
+            for reply, right in zip(self._send(load, requests), expected, strict=True):
+                if mistake := self._mistake(load, reply, right):
+                    raise BenchError(f"{self.name} {mistake}; see {self._log}")
+
+    def _mistake(self, load: Load, reply: calls.Reply, right: workloads.Array | None) -> str | None:
+        said = f"answered {reply.status} {reply.body[:300]!r}"
+        if right is None:  # torch's own words show that it passed validation and reached a model
+            failed = reply.status >= 400 and b"index out of range" in reply.body
+            return None if failed else f"{said} to a request that makes a model raise"
+        if reply.status != 200:
+            return said
+        answer = self.endpoint(load)[1].decode(reply.headers, reply.body).ravel()
+        if answer.size != right.size or not np.allclose(answer, right.ravel(), rtol=0, atol=2e-5):
+            return f"answered {answer[:4]}..., but plain torch gives {right.ravel()[:4]}..."
+        return None
+
+    def _generate(self, load: Load, seconds: int) -> Sample:
+        folder = self._folders[load]
+        try:
+            if load.protocol == "grpc":
+                url = f"http://127.0.0.1:{self.port + 1}{wire.GRPC_METHOD}"
+                sample = h2load(url, folder / "0", self._grpc_answer_bytes, load, seconds)
+            else:
+                sample = wrk(self.port, folder, len(self._requests), load, seconds)
+        except BenchError as error:
+            raise BenchError(f"{self.name}: {error}; see {self._log}") from None
+        self._sent += sample["requests"]
         return sample
 
     def _cpu_seconds(self) -> workloads.Array:
-        """Used so far by the server's processes, by wrk, and by the whole machine, steal included."""
+        """Used so far by the server's processes, the load generator, and the machine with its steal."""
         server = 0.0
         for process in self.processes():
             with suppress(psutil.Error):
@@ -168,7 +202,7 @@ class Server:
         return np.array([server, own.children_user + own.children_system, busy])
 
     def _drain(self, seconds: int = 6) -> None:
-        """Wait until the server is idle, so that what wrk abandoned costs the next run nothing."""
+        """Wait until the server is idle, so that abandoned requests cost the next run nothing."""
         for _ in range(10 * seconds):
             before = self._cpu_seconds()[0]
             time.sleep(0.1)

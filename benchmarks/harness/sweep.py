@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from benchmarks.harness import table
+from benchmarks.harness.load import Load, Sample
 from benchmarks.harness.pairs import Servers
-from benchmarks.harness.server import Sample
 
 _COLOURS = ("#0072b2", "#d55e00", "#56b4e9", "#e69f00", "#009e73")  # distinct to the colour-blind too
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 540, 40, 340
@@ -14,11 +14,11 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 540, 40, 340
 def measure(servers: Servers, seconds: int) -> dict[str, list[Sample]]:
     for sides in table.SWEEP.values():
         for side in sides:
-            servers[side].prepare(False)
+            servers[side].prepare(Load())
     lines: dict[str, list[Sample]] = {name: [] for name in table.SWEEP}
     for connections in table.SWEEP_CONNECTIONS:
         for name, sides in table.SWEEP.items():
-            samples = [servers[side].measure(connections, False, seconds) for side in sides]
+            samples = [servers[side].measure(Load(connections), seconds) for side in sides]
             lines[name].append({"connections": connections, **max(samples, key=lambda sample: sample["rps"])})
     return lines
 

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from benchmarks.harness.load import Load
 from benchmarks.sides import Config
+
+_USUAL = Load()
+_LONE = Load(connections=1)
+_IMAGES = Load(connections=16, protocol="binary")
 
 
 @dataclass
@@ -27,58 +32,73 @@ class Row:
     ours: Side
     peer: Side
     target: float | None  # the least ratio that meets it; None only reports
-    connections: int = 64  # with one, the ratio is of median latencies, else of requests a second
-    binary: bool = False
+    # The peer gets its plain form. With one connection the ratio is of median latencies, else of rates.
+    load: Load = _USUAL
     p99: bool = False  # our p99 must also be no worse
 
 
-def _triton(name: str, ours: Side, target: float | None, *, connections: int = 64, **changes: int) -> Row:
+def _triton(name: str, ours: Side, target: float | None, load: Load = _USUAL, **changes: int) -> Row:
     """Against Triton on the same work, in the same placement."""
     peer = Side("triton", ours.workload, ours.form, changes)
-    return Row(name, ours, peer, target, connections, binary=ours.workload == "tiles")
+    return Row(name, ours, peer, target, load)
 
 
 def _tiles(placement: str, ours: Side) -> list[Row]:
-    shipped = _triton(f"tiles-{placement}-triton", ours, 1.5, connections=16)
-    tuned = _triton(f"tiles-{placement}-triton-malloc", ours, 1, connections=16, malloc=1)
-    return [shipped, tuned, Row(f"tiles-{placement}-json-triton", ours, shipped.peer, 2, connections=16)]
+    shipped = _triton(f"tiles-{placement}-triton", ours, 1.5, _IMAGES)
+    tuned = _triton(f"tiles-{placement}-triton-malloc", ours, 1, _IMAGES, malloc=1)
+    return [
+        shipped,
+        tuned,
+        Row(f"tiles-{placement}-json-triton", ours, shipped.peer, 2, Load(connections=16)),
+    ]
 
 
-def _compiled(name: str, plain: Side, connections: int = 64) -> Row:
+def _compiled(name: str, plain: Side, load: Load = _USUAL) -> Row:
     compiled = Side("ours", plain.workload, plain.form, {"compile": True})
-    return Row(f"compile-{name}", compiled, plain, None, connections, binary=plain.workload == "tiles")
+    return Row(f"compile-{name}", compiled, plain, None, load)
 
 
 SPLIT, COLOCATED = Side("ours", "tabular", "composed"), Side("ours", "tabular", "single")
 _TEXT, _TILES = Side("ours", "text", "composed"), Side("ours", "tiles", "composed")
+_TRACED = Side("ours", "tabular", "composed", {"sampling": 0.01})
+_FRAGILE = Side("ours", "fragile", "composed")
 
 # Neighbours with the same load on our side share its runs. A server runs from its first row to its last.
 ROWS = [
-    Row("tabular-split-triton", SPLIT, Side("triton", "tabular", "composed"), 2, p99=True),
+    Row("tabular-split-triton", SPLIT, Side("triton", "tabular", "composed"), 3, p99=True),
     Row("tabular-split-bentoml", SPLIT, Side("bentoml", "tabular", "composed"), 15),
     # The delay that is best under load would slow a lone client.
-    _triton("lone-split-triton", SPLIT, 1, connections=1, delay_ms=0),
+    _triton("lone-split-triton", SPLIT, 1, _LONE, delay_ms=0),
     # Not beside the other peers, because an idle Ray takes CPU from them.
     Row("tabular-split-ray", SPLIT, Side("ray", "tabular", "composed"), 15),
     _triton("tabular-colocated-triton", COLOCATED, 2),
     Row("tabular-colocated-mosec", COLOCATED, Side("mosec", "tabular", "single"), 1.2),
-    _triton("lone-colocated-triton", COLOCATED, 1, connections=1, delay_ms=0),
+    _triton("lone-colocated-triton", COLOCATED, 1, _LONE, delay_ms=0),
     _triton("text-split-triton-padded", _TEXT, 5, bucket=0),
     _triton("text-split-triton-bucketed", _TEXT, 1.1),
     Row("text-split-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85),
     Row("text-split-torch-padded", _TEXT, Side("torch", "text", "padded"), 3),
     # The bare loop sorts 256 requests, and a server can sort only those that it holds.
-    Row("text-256-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85, connections=256),
-    Row("text-256-torch-padded", _TEXT, Side("torch", "text", "padded"), 3, connections=256),
+    Row("text-256-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85, Load(connections=256)),
+    Row("text-256-torch-padded", _TEXT, Side("torch", "text", "padded"), 3, Load(connections=256)),
     _triton("text-colocated-triton-bucketed", Side("ours", "text", "single"), 1.1),
     *_tiles("split", _TILES),
     *_tiles("colocated", Side("ours", "tiles", "single")),
     # Against our own uncompiled models.
     _compiled("tabular", SPLIT),
-    _compiled("lone-tabular", SPLIT, connections=1),
+    _compiled("lone-tabular", SPLIT, _LONE),
     _compiled("text", _TEXT),
-    _compiled("lone-text", _TEXT, connections=1),
-    _compiled("tiles", _TILES, connections=16),
+    _compiled("lone-text", _TEXT, _LONE),
+    _compiled("tiles", _TILES, _IMAGES),
+    # What a feature costs, against our own plain tabular row.
+    Row("features-cascade", Side("ours", "cascade", "composed"), SPLIT, 0.7),
+    Row("features-tracing", _TRACED, SPLIT, 0.7),
+    Row("features-traceparent", _TRACED, SPLIT, 0.7, Load(header="traceparent")),
+    Row("features-unique-header", SPLIT, SPLIT, 0.7, Load(header="x-request-id")),
+    Row("features-bad-one-member", _FRAGILE, SPLIT, 0.7, Load(failing_members=1)),
+    Row("features-bad-all-members", _FRAGILE, SPLIT, 0.7, Load(failing_members=3)),
+    Row("features-unbatched-step", Side("ours", "clipped", "composed"), SPLIT, 0.4),
+    Row("features-grpc", SPLIT, Side("grpcio", "tabular", "empty"), 0.75, Load(protocol="grpc")),
 ]
 
 ROUTER_MB, ROUTER_READY_SECONDS = 120, 1

@@ -5,12 +5,14 @@ from http.client import HTTPMessage
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+from tritonclient.grpc import service_pb2
 
 from benchmarks.harness.workloads import Array
 
 Message: TypeAlias = tuple[dict[str, str], bytes]  # headers and body
 
 DATATYPES = {"float32": "FP32", "int64": "INT64"}
+GRPC_METHOD = "/inference.GRPCInferenceService/ModelInfer"
 _JSON = {"Content-Type": "application/json"}
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -54,6 +56,28 @@ class OipBinary:
 
     def decode(self, headers: HTTPMessage, body: bytes) -> Array:
         return np.frombuffer(body[int(headers[_HEADER_LENGTH]) :], np.float32)
+
+
+class Grpc:
+    """The Open Inference Protocol's gRPC messages, with tensors as raw bytes."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        request = service_pb2.ModelInferRequest(
+            model_name="bench",
+            inputs=[_tensor(name, array) for name, array in tensors.items()],
+            raw_input_contents=[array.tobytes() for array in tensors.values()],
+        )
+        return {}, request.SerializeToString()
+
+    def encode_answer(self, answer: Array) -> bytes:
+        response = service_pb2.ModelInferResponse(
+            model_name="bench", outputs=[_tensor("output", answer)], raw_output_contents=[answer.tobytes()]
+        )
+        return bytes(response.SerializeToString())
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        (raw,) = service_pb2.ModelInferResponse.FromString(body).raw_output_contents
+        return np.frombuffer(raw, np.float32)
 
 
 def _tensor(name: str, array: Array, **fields: Any) -> dict[str, Any]:

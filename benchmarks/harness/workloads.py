@@ -87,6 +87,10 @@ class Workload(ABC):
             torch.stack([m(*map(torch.from_numpy, r)) for m in modules]).mean(0).numpy() for r in requests
         ]
 
+    def bad_request(self, failing_members: int) -> Request:
+        """A valid request on which so many members' models raise."""
+        raise NotImplementedError(f"no request makes {type(self).__name__} fail")
+
     def from_json(self, body: dict[str, Any]) -> Request:
         return tuple(np.asarray(body[name], dtype) for name, (dtype, _) in self.inputs.items())
 
@@ -133,6 +137,66 @@ class Tabular(Workload):
     def requests(self) -> list[Request]:
         random = np.random.default_rng(0)
         return [(random.standard_normal((1, 64), np.float32),) for _ in range(64)]
+
+
+class Cascade(Tabular):
+    """The first network answers, except for the quarter of rows that it is least sure of.
+
+    Those get the mean of the other two.
+    """
+
+    @torch.inference_mode()
+    def threshold(self) -> float:
+        rows = np.concatenate([x for (x,) in self.requests()])
+        return float(self.module(0)(torch.from_numpy(rows)).amax(-1).quantile(0.25))
+
+    @torch.inference_mode()
+    def reference(self, requests: Sequence[Request]) -> list[Array]:
+        first, second, third = map(self.module, range(self.members))
+        threshold = self.threshold()
+        answers = []
+        for (row,) in requests:
+            x = torch.from_numpy(row)
+            answer = first(x)
+            if answer.max() < threshold:
+                answer = (second(x) + third(x)) / 2
+            answers.append(answer.numpy())
+        return answers
+
+
+class Clipped(Tabular):
+    """A Python function clips each request's values before the three networks get them."""
+
+    limit = 2
+
+    def reference(self, requests: Sequence[Request]) -> list[Array]:
+        return super().reference([(x.clip(-self.limit, self.limit),) for (x,) in requests])
+
+
+class FragileMlp(nn.Module):
+    """Raises if a row has a huge value in one column, as an embedding does for an unknown id."""
+
+    def __init__(self, mlp: nn.Module, column: int) -> None:
+        super().__init__()
+        self.mlp = mlp
+        self.column = column
+        self.zeros = nn.Embedding(1, 1, padding_idx=0)  # the padding row is zero
+
+    def forward(self, x: Tensor) -> Any:
+        # The limit is far above the values that a server's warm-up tries.
+        return self.mlp(x + self.zeros((x[:, self.column] > 1e20).long()))
+
+
+class Fragile(Tabular):
+    """The same networks, and each can be made to raise, by the column with its own number."""
+
+    def module(self, index: int) -> nn.Module:
+        return FragileMlp(super().module(index), column=index).eval()
+
+    def bad_request(self, failing_members: int) -> Request:
+        (x,) = self.requests()[0]
+        x[0, :failing_members] = 1e21
+        return (x,)
 
 
 class PatchNet(nn.Module):
@@ -237,4 +301,5 @@ class Text(Workload):
 
 
 def get(name: str, bucket: int = 0) -> Workload:
-    return {"tabular": Tabular(), "tiles": Tiles(), "text": Text(bucket)}[name]
+    tabular = {"tabular": Tabular(), "cascade": Cascade(), "clipped": Clipped(), "fragile": Fragile()}
+    return {**tabular, "tiles": Tiles(), "text": Text(bucket)}[name]
