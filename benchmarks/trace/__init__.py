@@ -1,0 +1,1 @@
+"""Which files of the runtime a plain request passes through."""
