@@ -42,6 +42,7 @@ class OverloadedError(ServingError):
     """Refused without being computed; worth sending again later."""
 
     kind, status = "overloaded", 429
+    begun = False  # part of it may have been computed after all, so the caller must not be told 429
 
 
 class TooLateError(OverloadedError):
@@ -52,6 +53,10 @@ class UnavailableError(ServingError):
     """No replica could answer."""
 
     kind, status = "unavailable", 503
+
+
+class LostReplicaError(UnavailableError):
+    """A replica was lost while it had the call."""
 
 
 class DeadlineError(ServingError):

@@ -1,11 +1,10 @@
 """The one abstraction: a thing with a signature that turns named tensors into named tensors.
 
-A loaded model, a batcher around it, a link to its replicas and a whole graph are all servables.
-Placement only decides how they nest; `server/pod.py` does the nesting.
+A loaded model, a link to its replicas, a model on another server and a batcher around any of them are all
+servables. Placement only decides how they nest; `server/pod.py` does the nesting.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -13,30 +12,18 @@ from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 
 Answer: TypeAlias = asyncio.Future[Tensors]
-Emit: TypeAlias = Callable[[int, Tensors], Awaitable[None]]  # row offset, rows; waits for a slow reader
 
 
 @dataclass(slots=True)
 class Call:
-    """What travels with the tensors of one request, or of one batch of them."""
+    """What travels with the tensors of a request, or of a batch of them."""
 
     deadline: float  # on the event loop's clock
     priority: int = 0  # 1 is the most urgent; 0 is the default, and the least
-    outputs: tuple[str, ...] | None = None  # None asks for all
-    retry: bool = True  # False where a batcher further out owns the one retry
-    suspect: bool = False  # a second try, alone: the first may have ended a replica
-    emit: Emit | None = None  # set for a streaming request
-    span: Any = None  # the parent of its OpenTelemetry spans; None when tracing is off
+    suspect: bool = False  # a second try, alone, because the first may have ended a replica
     regrouped: bool = False  # its rows are not exactly one request's: they were merged or sliced
-    callers: int = 1  # more in a bundle, whose maker retries each of them alone
-
-    # Filled in on the way.
-    missing: Collection[str] = ()  # members that a quorum went without
-    steps: Collection[str] = ()  # those running now, for a timeout to name
-    late_step: str = ""  # the last one whose own timeout was too short
-    begun: bool = False  # by the time of a refusal, part of it may have been computed
-    batch: "Call | None" = None
-    seconds: float = 0.0  # how long the model itself took, without queues and the network
+    span: Any = None  # the parent of its OpenTelemetry spans; None unless it is traced
+    seconds: float = 0.0  # filled in: how long the model itself took, without queues and the network
 
 
 class Servable(Protocol):

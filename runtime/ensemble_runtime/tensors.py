@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, TooLargeError, listed
-from ensemble_runtime.limits import ELEMENTS, RANK, STRINGS
+from ensemble_runtime.limits import ELEMENTS, LONG_ELEMENTS, RANK, STRINGS
 from ensemble_runtime.scalars import Scalar, fits
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
@@ -28,6 +28,7 @@ DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 FLOATS = frozenset({"FP16", "FP32", "FP64", "BF16"})
 
 _LENGTH = struct.Struct("<I")
+_STRING_COST = 64  # a string is written by Python code, and so takes as long as many numbers
 
 
 def strings(values: Iterable[str | bytes], shape: Sequence[int]) -> Array:
@@ -68,6 +69,14 @@ def count_strings(before: int, shape: Sequence[int]) -> int:
     if count > STRINGS:
         raise TooLargeError(f"{count:,} BYTES elements are more than the limit of {STRINGS:,} in one message")
     return count
+
+
+def is_long(tensors: Tensors) -> bool:
+    """Whether writing them on the event loop would hold up other callers, probes and heartbeats."""
+    cost = 0
+    for array in tensors.values():
+        cost += array.size * _STRING_COST if array.dtype.hasobject else array.size
+    return cost > LONG_ELEMENTS
 
 
 def to_bytes(array: Array) -> Buffer:

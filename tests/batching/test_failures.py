@@ -3,7 +3,13 @@ import asyncio
 import pytest
 
 from ensemble_runtime.batching import rows
-from ensemble_runtime.errors import InvalidError, ModelError, OverloadedError, UnavailableError
+from ensemble_runtime.errors import (
+    InvalidError,
+    LostReplicaError,
+    ModelError,
+    OverloadedError,
+    UnavailableError,
+)
 from tests.batching.stubs import ROWS, Stub, ask, batcher, double, results
 
 pytestmark = pytest.mark.looptime
@@ -57,22 +63,21 @@ async def test_a_fault_in_assembling_a_batch_is_an_error_and_the_next_request_su
 
 
 async def test_calls_that_lose_their_replica_are_retried_once_each_alone():
-    front = batcher(model := Stub(failing(UnavailableError("gone"), 2)))
+    front = batcher(model := Stub(failing(LostReplicaError("gone"), 2)))
     twice, once = await results(ask(front, [1]), ask(front, [2]))
-    assert (type(twice), once, model.batches) == (UnavailableError, [4], [[1, 2], [1], [2]])
+    assert (type(twice), once, model.batches) == (LostReplicaError, [4], [[1, 2], [1], [2]])
     assert [call.suspect for call in model.calls] == [False, True, True]
 
 
-async def test_nested_batchers_retry_only_once_between_them():
-    front = batcher(batcher(model := Stub(failing(UnavailableError("gone"), 99))))
+async def test_a_model_with_no_replica_is_not_asked_again():
+    front = batcher(model := Stub(failing(UnavailableError("none is ready"), 99)))
     answers = await results(ask(front, [1]), ask(front, [2]))
-    assert [type(answer) for answer in answers] == [UnavailableError] * 2
-    assert model.batches == [[1, 2], [1], [2]]
+    assert ([type(answer) for answer in answers], model.batches) == ([UnavailableError] * 2, [[1, 2]])
 
 
 async def test_a_model_without_batch_is_never_retried():
-    front = batcher(model := Stub(failing(UnavailableError("gone"), 1), ROWS.unbatched()))
-    assert [type(answer) for answer in await results(ask(front, [1]))] == [UnavailableError]
+    front = batcher(model := Stub(failing(LostReplicaError("gone"), 1), ROWS.unbatched()))
+    assert [type(answer) for answer in await results(ask(front, [1]))] == [LostReplicaError]
     assert len(model.seen) == 1
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import REGISTRY
 
-from ensemble_runtime.batching import pace
+from ensemble_runtime.batching import padding
 from ensemble_runtime.signature import Signature, TensorType
 from tests.batching.stubs import Stub, ask, batcher
 from tests.graph.graphs import build, model, only, tensor
@@ -21,9 +21,8 @@ def ink():
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize("door", [True, False])
-async def test_wide_images_and_tall_ones_get_passes_of_their_own(door):
-    endpoint = build({}, door=door, a=(stub := ink()))
+async def test_wide_images_and_tall_ones_get_passes_of_their_own():
+    endpoint = build({}, a=(stub := ink()))
     images = [np.ones((1, *shape), np.float32) for shape in [(4, 300), (300, 4), (4, 299), (299, 4)] * 6]
     answers = await asyncio.gather(*(only(endpoint, image) for image in images))
     assert [answer.item() for answer in answers] == [image.size for image in images]
@@ -50,7 +49,7 @@ DIMS = st.lists(st.sampled_from("abc"), min_size=1, max_size=3)
     shapes=st.lists(DIMS, min_size=1, max_size=3),
     limit=st.sampled_from([4, 32]),
     break_even=st.sampled_from([32.0, 1e12]),
-    depth=st.integers(1, 3),
+    depth=st.integers(1, 2),
     traffic=st.lists(
         st.fixed_dictionaries(
             {"batch": st.integers(1, 5), "a": SIZE, "b": SIZE, "c": SIZE, "router": st.integers(0, 3)}
@@ -72,8 +71,8 @@ def test_no_tensor_grows_by_more_than_a_small_multiple(shapes, limit, break_even
         np.testing.assert_array_equal(answer["y"], count(**arrays)["y"])
 
     async def scenario():
-        fronts = [batcher(stub := Stub(count, signature, limit))] * 4
-        for _ in range(depth - 1):  # each router's link, and its door
+        fronts = [batcher(stub := Stub(count, signature, limit), is_second_queue=depth == 2)] * 4
+        if depth == 2:  # each router has a queue before the pod's
             fronts = [batcher(front) for front in fronts]
         await asyncio.gather(*(send(fronts, request) for request in traffic))
         for name in stub.seen[0]:
@@ -81,10 +80,10 @@ def test_no_tensor_grows_by_more_than_a_small_multiple(shapes, limit, break_even
             if depth == 1:
                 assert all(array.size <= 3 * array.sum() for array in passes)
             # A slice of a padded batch may hold only its short rows, so the bound is on the whole.
-            assert sum(array.size for array in passes) <= 5 * sum(array.sum() for array in passes)
+            assert sum(array.size for array in passes) <= 3.75 * sum(array.sum() for array in passes)
 
     with asyncio.Runner() as runner, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pace.Pace, "overhead", break_even)
+        patch.setattr(padding, "_LEAST_OVERHEAD", break_even)
         looptime.patch_event_loop(runner.get_loop(), _enabled=True)
         runner.run(scenario())
 
@@ -102,7 +101,7 @@ async def test_the_bound_holds_where_padding_seems_to_cost_nothing(monkeypatch, 
     def zeros(x):
         return np.zeros([len(x)] + [x.shape[1]] * output.count("n"))
 
-    monkeypatch.setattr(pace.Pace, "overhead", 1e12)
+    monkeypatch.setattr(padding, "_LEAST_OVERHEAD", 1e12)
     front = batcher(stub := model(zeros, tensor("x FP32 batch n", pad_value=0), f"y FP32 {output}"))
     await asyncio.gather(*(ask(front, np.ones((1, length))) for length in lengths))
     assert [inputs["x"].shape for inputs in stub.seen] == passes

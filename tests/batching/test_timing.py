@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ensemble_runtime.batching.batcher import Batcher
-from ensemble_runtime.batching.pace import Pace
+from ensemble_runtime.batching.padding import PassCost
 from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import DeadlineError, OverloadedError
 from ensemble_runtime.signature import Signature, TensorType
@@ -104,11 +104,11 @@ async def test_a_small_request_is_not_refused_for_a_huge_one_that_it_will_overta
 
 @pytest.mark.parametrize(("fixed", "expected"), [(0.0, 32), (0.05, 500), (100, 8192)])
 def test_the_fixed_cost_of_a_pass_is_learnt_in_positions(fixed, expected):
-    pace = Pace(32)
+    cost = PassCost()
     for index in range(200):
         positions = 100 + index * 37 % 900
-        pace.cost(positions, fixed + positions * 1e-4)
-    assert pace.overhead == pytest.approx(expected)
+        cost.record(positions, fixed + positions * 1e-4)
+    assert cost.overhead == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("own_seconds", "handed"), [(0.0001, 20), (0.1, 1)])
@@ -121,16 +121,16 @@ async def test_short_calls_to_a_model_without_batch_are_handed_over_many_at_a_ti
     await results(*answers)
 
 
-async def test_a_batch_from_further_out_skips_an_empty_queue_until_one_waits_for_each_instance():
-    front = batcher(model := Stub())
-    answers = [ask(front, [index], retry=False) for index in range(4)]
-    assert model.batches == [[0], [1]]
+async def test_a_free_pod_starts_a_routers_batch_at_once_and_merges_those_that_must_wait():
+    front = batcher(model := Stub(), is_second_queue=True)
+    answers = [ask(front, [index]) for index in range(4)]
+    assert model.batches == [[0]]
     assert await results(*answers) == [[0], [2], [4], [6]]
-    assert model.batches == [[0], [1], [2, 3]]
+    assert model.batches == [[0], [1, 2, 3]]
 
 
 async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
-    front = Batcher("stub", model := Stub(instances=2), Policy(), ahead=True)
+    front = Batcher("stub", model := Stub(instances=2), Policy(), linked=True)
     await ask(front, [0])
     answers = []
     for index in range(1, 6):
@@ -141,7 +141,7 @@ async def test_only_a_full_batch_is_sent_ahead_to_wait_behind_a_long_pass():
 
 
 async def test_a_batch_does_not_wait_long_behind_a_pass_that_is_stuck(looptime):
-    front = Batcher("stub", model := Stub(instances=2), Policy(), ahead=True)
+    front = Batcher("stub", model := Stub(instances=2), Policy(), linked=True)
     await ask(front, [0])
     model.seconds, stuck = 500, ask(front, [1])
     await asyncio.sleep(0.1)
@@ -163,38 +163,23 @@ async def test_a_batch_does_not_wait_long_behind_a_pass_that_is_stuck(looptime):
 async def test_a_backlog_for_a_quick_model_crosses_a_link_several_passes_at_a_time(
     row_seconds, policy, sizes
 ):
-    front = Batcher("stub", model := Timed(row_seconds, instances=2), Policy(**policy), ahead=True)
+    front = Batcher("stub", model := Timed(row_seconds, instances=2), Policy(**policy), linked=True)
     await ask(front, range(40))
     model.seen.clear()
     assert await results(ask(front, range(40))) == [list(range(0, 80, 2))]
     assert [len(batch) for batch in model.batches] == sizes
 
 
-async def test_a_door_sends_no_more_at_a_time_than_its_slowest_model_takes():
-    models = [Timed(0.00024, instances=2), Timed(0.00024, instances=2)]
-    links = [Batcher("stub", model, Policy(), ahead=True) for model in models]
-    door = Batcher("door", graph := Stub(), Policy(), ahead=True, behind=links)
-    for row_seconds, largest in ((0.00024, 16), (0.01, 4)):
-        models[1].row_seconds = row_seconds
-        for _ in range(4):
-            await results(*(ask(link, range(4), retry=False) for link in links))
-        graph.seen.clear()
-        await ask(door, range(40))
-        assert max(map(len, graph.batches)) == largest
-
-
-@pytest.mark.parametrize("cause", ["one slow row", "rows of any length", "a small queue at the door"])
-async def test_no_batch_is_stretched_where_it_might_be_slow_or_fill_a_queue(cause):
+@pytest.mark.parametrize("cause", ["one slow row", "rows of any length"])
+async def test_a_link_carries_one_pass_at_a_time_where_the_next_might_be_slow(cause):
     ragged = Signature(*[(TensorType(name, "FP32", ("batch", "length")),) for name in "xy"])
     rows = np.ones((40, 1) if "length" in cause else 40)
     model = Timed(0.0001, instances=2, signature=ragged if "length" in cause else ROWS)
-    front = Batcher("stub", model, Policy(), ahead=True)
+    front = Batcher("stub", model, Policy(), linked=True)
     await ask(front, rows)
     if cause == "one slow row":
         model.row_seconds = 0.1
         await ask(front, [1])
-    elif "door" in cause:
-        front = Batcher("door", model, Policy(max_queued_rows=300), ahead=True, behind=[front])
     model.seen.clear()
     await ask(front, rows)
     assert set(map(len, model.batches)) == {4}

@@ -20,17 +20,15 @@ from tests.serving import eventually, serve, service
 
 
 class Ahead:
-    """What a link or a graph is to the batcher before it: the same model, with more passes in flight."""
+    """What a link is to the batcher before it: the same model, with more passes in flight."""
 
-    def __init__(self, inner, passes):
+    def __init__(self, inner, max_in_flight):
         self.signature, self.max_rows, self.infer = inner.signature, inner.max_rows, inner.infer
-        self.max_in_flight = passes
+        self.max_in_flight = max_in_flight
 
 
 @pytest.mark.looptime
-@pytest.mark.parametrize(
-    ("depths", "deadline"), [((), 4), ((2,), 20), ((2, 3), 3), ((2, 3), 5), ((2, 3), 20)]
-)
+@pytest.mark.parametrize(("depths", "deadline"), [((), 4), ((2,), 3), ((2,), 5), ((2,), 20)])
 async def test_at_five_times_the_capacity_nine_tenths_of_it_is_answered_in_time(depths, deadline):
     loop, chance, outcomes = asyncio.get_running_loop(), random.Random(0), Counter()
 
@@ -39,8 +37,8 @@ async def test_at_five_times_the_capacity_nine_tenths_of_it_is_answered_in_time(
         return stubs.double(x)
 
     front = stubs.batcher(stub := stubs.Stub(jitter))
-    for passes in depths:
-        front = Batcher("stub", Ahead(front, passes), Policy(), ahead=True)
+    for in_flight in depths:
+        front = Batcher("stub", Ahead(front, in_flight), Policy(), linked=True)
 
     async def request(number):
         try:
@@ -93,7 +91,7 @@ def test_work_whose_caller_has_left_or_whose_deadline_has_passed_is_not_computed
     with ThreadPoolExecutor() as pool:
         first = pool.submit(ask, served.model_url, Order.WAIT)
         eventually(computed)
-        # Enough to wait at every stage: in the replica, before the link and at the door.
+        # Enough to wait at every stage: in the replica and before the link.
         leavers = [start_request(served, body_of(number)) for number in range(12)]
         eventually(lambda: served.metric("ensemble_in_flight_bytes") > 13 * 2**16)
         for connection in leavers:

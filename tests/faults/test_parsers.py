@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from benchmarks.chaos import parsers
+from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.protocol import json_data, rest
+from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Response
 from ensemble_runtime.tensors import DTYPES
 
@@ -114,6 +115,6 @@ def test_a_value_far_into_a_long_list_that_does_not_fit_is_refused(datatype, las
 
 
 def test_a_tensor_that_is_written_in_chunks_is_the_same_json():
-    array = (np.arange(json_data.LONG_ELEMENTS + 1) % 251).astype(np.uint8)
+    array = (np.arange(limits.LONG_ELEMENTS + 1) % 251).astype(np.uint8)
     written = rest.encode_response(Response("m", {"y": array}, {}), None).data
     assert orjson.loads(written)["outputs"][0]["data"] == array.tolist()

@@ -18,13 +18,11 @@ from ensemble_runtime.errors import (
     TooLateError,
     UnavailableError,
 )
-from ensemble_runtime.server.http.bundles import Bundler
 from tests.batching.stubs import ask
 from tests.faults.test_overload import Ahead
 from tests.graph import graphs
 from tests.graph.graphs import build, call, model, request
 from tests.link import pair
-from tests.protocol.test_bundles import Caller
 from tests.serving import python_model, serve, service
 
 CHAIN = "steps: [{name: a, model: a}, {name: b, model: b, inputs: {x: a.y}%s}]"
@@ -55,14 +53,11 @@ async def failure_of(pending):
     return caught.value
 
 
-async def outcome_of(endpoint, bundler, way, each):
+async def outcome_of(endpoint, way, each):
     try:
-        if way == "bundle":
-            bundler.add(caller := Caller(), endpoint, each, {})
-            return await caller.outcome
         if way == "stream":
-            return [piece async for piece in endpoint.stream(each, {})]
-        return await endpoint.infer(each, {})
+            return [piece async for piece in endpoint.stream(each)]
+        return await endpoint.infer(each)
     except ServingError as error:
         return error
 
@@ -76,20 +71,18 @@ async def test_no_model_has_seen_a_request_that_gets_429(monkeypatch, graph, mos
 
     def linked(name, stub, policy):
         pod = Batcher(name, stub, policy)
-        return Batcher(name, Ahead(pod, 6), policy, ahead=True)  # as deep as several routers together
+        return Batcher(name, Ahead(pod, 6), policy, linked=True)  # as deep as several routers together
 
     if split:
         monkeypatch.setattr(graphs, "Batcher", linked)
     stubs = {"a": model(picky, seconds=0.002, max_rows=4), "b": model(picky, seconds=0.004, max_rows=4)}
-    endpoint, bundler = build(GRAPHS[graph], policy, **stubs), Bundler()
+    endpoint = build(GRAPHS[graph], policy, **stubs)
 
     async def send(number):
         await asyncio.sleep(chance.randrange(40) * 0.005)
         x = rows(chance.choice([1, 1, 1, 1, 3, 30]), POISON if number % 37 == 36 else number)
         each = request(x, parameters={"timeout": chance.choice([20_000, 60_000])})
-        return await outcome_of(
-            endpoint, bundler, chance.choice(["bundle", "bundle", "plain", "stream"]), each
-        )
+        return await outcome_of(endpoint, chance.choice(["plain", "plain", "plain", "stream"]), each)
 
     outcomes = await asyncio.gather(*map(send, range(250)))
     await asyncio.sleep(1)
@@ -125,11 +118,11 @@ async def test_a_request_is_refused_before_its_first_step_if_another_would_refus
     ],
 )
 async def test_a_queue_that_fills_during_an_earlier_step_gives_no_429(policy, seconds, kind, setting):
-    endpoint = build(CHAIN % "", policy, door=False, a=model(seconds=1), b=model(seconds=0.7, max_rows=1))
+    endpoint = build(CHAIN % "", policy, a=model(seconds=1), b=model(seconds=0.7, max_rows=1))
     await call(endpoint)
     pending = asyncio.create_task(call(endpoint, timeout=seconds))
     await asyncio.sleep(0.5)
-    b = endpoint.graph.plan.nodes[1].model
+    b = endpoint.plan.nodes[1].model
     others = [ask(b, rows(1)) for _ in range(8)]
     await asyncio.sleep(0.1)
     others.append(ask(b, rows(1)))  # in place of the one that has started
@@ -175,7 +168,7 @@ def test_a_request_that_is_too_long_for_its_deadline_gets_504_by_every_protocol(
     ]
     steps = [{"name": "a", "model": "a"}, {"name": "b", "model": "b", "inputs": {"x": "a.y"}}]
     with serve(service({"models": models, "steps": steps, "timeout": "400ms"}), split=split) as served:
-        for count in (200, 20_000):  # by the fast lane, and by aiohttp
+        for count in (200, 20_000):  # by the fast path, and by aiohttp
             with pytest.raises(DeadlineError, match=r"Raise `spec.timeout` \(now 0.4s\)"):
                 served.infer({"x": rows(count)})
         x = triton.InferInput("x", [200, 2], "FP32").set_data_from_numpy(rows(200))

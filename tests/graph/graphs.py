@@ -9,7 +9,6 @@ import yaml
 
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
-from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.protocol.messages import Request
 from ensemble_runtime.requests.endpoint import Endpoint
@@ -56,7 +55,7 @@ def broken(**keywords):
     return model(fail, **keywords)
 
 
-def build(spec, policy=None, door=True, **models):
+def build(spec, policy=None, **models):
     """The endpoint, or None if it cannot answer yet. A model given as None is absent."""
     spec = yaml.safe_load(spec) if isinstance(spec, str) else spec
     listed = [{"name": name, "uri": "file:///model.onnx"} for name in models]
@@ -64,7 +63,7 @@ def build(spec, policy=None, door=True, **models):
     queues = {name: Batcher(name, stub, policy or Policy()) for name, stub in models.items() if stub}
     steps = steps_of(spec)
     plan = plan_graph(steps, spec.outputs, {s.name: queues[s.model] for s in steps if s.model in queues})
-    return plan and Endpoint("test", Graph(plan), "1", 60.0, door)
+    return plan and Endpoint("test", plan, "1", 60.0)
 
 
 def request(x=((1, 2),), outputs=None, parameters=None, **others):
@@ -80,7 +79,9 @@ def array_of(value):
 
 
 async def call(endpoint, *arguments, timeout=None, **keywords):
-    return await endpoint.infer(request(*arguments, **keywords), {}, timeout)
+    if timeout is not None:  # as a gRPC call has one
+        return await endpoint.infer_lingering(request(*arguments, **keywords), None, timeout)
+    return await endpoint.infer(request(*arguments, **keywords))
 
 
 async def only(endpoint, *arguments, **keywords):

@@ -22,9 +22,8 @@ def scorer(**keywords):
     return model(score, takes, "score FP32 batch", **keywords)
 
 
-@pytest.mark.parametrize("door", [True, False])
-async def test_callers_share_batches_and_each_keeps_its_own_query(door):
-    endpoint = build({}, door=door, m=scorer(seconds=0.01))
+async def test_callers_share_batches_and_each_keeps_its_own_query():
+    endpoint = build({}, m=scorer(seconds=0.01))
     counts = [100, 1, 3, 0, 3, 33]
     answers = await asyncio.gather(*(only(endpoint, np.arange(n, dtype="f"), query=[n]) for n in counts))
     for count, answer in zip(counts, answers, strict=True):
@@ -45,16 +44,8 @@ async def test_a_query_goes_with_the_rows_that_an_earlier_step_finds():
 async def test_a_stream_is_sliced_after_the_query_is_repeated():
     endpoint, given = build({}, m=scorer()), request(np.arange(70, dtype="f"), query=[2])
     assert not endpoint.fits_one_pass(given)
-    slices = [piece.outputs["score"] async for piece, last in endpoint.stream(given, {}) if not last]
+    slices = [piece.outputs["score"] async for piece, last in endpoint.stream(given) if not last]
     np.testing.assert_array_equal(np.concatenate(slices), 2000 + np.arange(70))
-
-
-async def test_only_requests_with_equal_rows_are_bundled():
-    endpoint = build({}, m=scorer(seconds=0.0001))
-    for _ in range(20):  # until the model is known to be quick
-        await only(endpoint, [1, 2], query=[1, 2])
-    assert endpoint.bundle_size(request([1, 2], query=[1, 2])) == 16
-    assert endpoint.bundle_size(request([1, 2], query=[1])) == 1
 
 
 @pytest.mark.parametrize(("query", "x"), [([1, 2], [1, 2, 3]), ([1, 2], [1]), ([[1]], [1, 2]), ([1], None)])

@@ -120,12 +120,11 @@ async def test_an_output_that_only_an_absent_model_explains_is_waited_for(refere
     assert build(spec, a=model(), b=model(), c=None) is None
 
 
-@pytest.mark.parametrize("door", [True, False])
-async def test_a_deadline_names_the_step_that_was_running_and_the_next_is_never_called(door):
+async def test_a_deadline_names_the_step_that_was_running_and_the_next_is_never_called():
     a, b = model(seconds=2), model()
     async with nothing_left():
         with pytest.raises(DeadlineError, match="step 'one'"):
-            await call(build(CHAIN, door=door, a=a, b=b), timeout=0.2)
+            await call(build(CHAIN, a=a, b=b), timeout=0.2)
     await asyncio.sleep(5)
     assert (a.cancelled, b.seen) == (1, [])
 
@@ -136,12 +135,11 @@ async def test_a_step_that_outlasts_its_timeout_is_named():
         await call(build(spec, a=model(seconds=2)))
 
 
-@pytest.mark.parametrize("door", [True, False])
-async def test_a_failing_step_is_named_and_its_siblings_are_cancelled(door):
+async def test_a_failing_step_is_named_and_its_siblings_are_cancelled():
     slow, started = model(seconds=5), now()
     async with nothing_left():
         with pytest.raises(ModelError, match="step 'b': it broke"):
-            await call(build("combine: {method: mean}", door=door, a=slow, b=broken(seconds=1)))
+            await call(build("combine: {method: mean}", a=slow, b=broken(seconds=1)))
     assert slow.cancelled == 1 and now() - started < 1.1
 
 
@@ -167,7 +165,7 @@ async def test_a_step_that_reads_what_a_quorum_left_out_is_named():
         await call(build(spec, a=model(), b=broken(), c=model()))
 
 
-@pytest.mark.parametrize("extra", ["", "timeout: 300ms"], ids=["through the door", "one by one"])
+@pytest.mark.parametrize("extra", ["", "timeout: 300ms"], ids=["plain", "with a step timeout"])
 async def test_fan_outs_that_are_cancelled_at_random_moments_leave_nothing_behind(extra):
     def flaky(x):
         if (x == 13).any():
@@ -199,6 +197,5 @@ async def test_fan_outs_that_are_cancelled_at_random_moments_leave_nothing_behin
         outcomes = await asyncio.gather(*(one(number % 20) for number in range(500)))
     assert set(outcomes) == {"answered", "cancelled", "failed"}
     assert any(stub.cancelled for stub in models.values())
-    for node in endpoint.graph.plan.nodes[:3]:
+    for node in endpoint.plan.nodes[:3]:
         assert REGISTRY.get_sample_value("ensemble_queued_rows", {"model": node.model.name}) == 0
-        assert not node.model._entries and not node.model._running

@@ -1,4 +1,4 @@
-"""Steps in a row: one-to-many, no rows, scalars, requested outputs, and batching at the door."""
+"""Steps in a row: one-to-many, no rows, scalars and requested outputs."""
 
 import asyncio
 import weakref
@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from ensemble_runtime.batching.policy import Policy
-from ensemble_runtime.errors import InvalidError, ModelError
-from ensemble_runtime.graph.door import with_door
+from ensemble_runtime.errors import InvalidError
 from tests.graph.graphs import build, call, constant, model, now, only, request, tensor
 
 pytestmark = pytest.mark.looptime
@@ -41,16 +40,15 @@ async def test_with_no_rows_a_batched_model_is_not_called_and_later_steps_still_
     assert (outputs["classes"].shape, outputs["found"].tolist(), classifier.seen) == ((0, 2), 0, [])
 
 
-@pytest.mark.parametrize("door", [True, False])
 @pytest.mark.parametrize("method", ["mean", "median", "vote", "concat"])
-async def test_no_rows_pass_through_sizes_that_only_a_pass_would_tell(method, door):
+async def test_no_rows_pass_through_sizes_that_only_a_pass_would_tell(method):
     spec = f"""
     steps:
       - {{name: free, model: free}}
       - {{name: fixed, model: fixed, inputs: {{x: free}}}}
       - {{name: joined, combine: {{method: {method}, of: [free, fixed]}}}}
     """
-    result = await only(build(spec, door=door, free=model(gives="y FP32 batch n"), fixed=model()), NO_ROWS)
+    result = await only(build(spec, free=model(gives="y FP32 batch n"), fixed=model()), NO_ROWS)
     assert result.ndim == 2 and len(result) == 0
 
 
@@ -125,23 +123,7 @@ async def test_a_wrong_request_is_refused_before_any_step_runs(inputs, message):
     assert a.seen == []
 
 
-async def test_requests_that_arrive_together_travel_as_one_and_a_bad_one_fails_alone():
-    def picky(x):
-        if (x == 3).any():
-            raise ValueError("three")
-        return x
-
-    endpoint = build(CHAIN, a=model(lambda x: x), b=model(picky))
-    runs, infer = [], endpoint.graph.infer
-    endpoint.graph.infer = lambda inputs, call: runs.append(len(inputs["x"])) or infer(inputs, call)
-    results = await asyncio.gather(*(only(endpoint, [[n, n]]) for n in range(8)), return_exceptions=True)
-    error = results.pop(3)
-    assert isinstance(error, ModelError) and "step 'two': three" in str(error)
-    assert [result[0, 0] for result in results] == [0, 1, 2, 4, 5, 6, 7]
-    assert runs[0] == 8
-
-
-async def test_the_door_merges_on_whichever_axis_holds_the_rows():
+async def test_requests_are_merged_on_whichever_axis_holds_the_rows():
     shapes = {"takes": "x FP32 2 batch", "gives": "y FP32 batch 2"}
     a = model(lambda x: x.T, **shapes)
     endpoint = build(MEAN, a=a, b=model(lambda x: x.T * 3, **shapes))
@@ -163,7 +145,6 @@ steps: [{name: one, model: a}, {name: two, model: b, inputs: {x: request.x, tabl
         pytest.param(TABLE, {}, {"takes": ["x FP32 batch 2", "table FP32 n 2"]}, id="rows become a table"),
         pytest.param(MEAN, {}, {"takes": "z FP32 batch 2"}, id="nothing ties two counts of rows"),
         pytest.param(CHAIN, {}, {"takes": "x FP32 n 2", "gives": "y FP32 n 2"}, id="an unbatched model"),
-        pytest.param("combine: {method: mean, minMembers: 1}", {}, {}, id="a quorum"),
         pytest.param(
             TABLE.replace(", table: one", ", table: request.table") + "outputs: {a: one, b: request.table}",
             {},
@@ -172,12 +153,11 @@ steps: [{name: one, model: a}, {name: two, model: b, inputs: {x: request.x, tabl
         ),
     ],
 )
-async def test_there_is_no_door_where_requests_would_affect_each_other(spec, a, b):
-    graph = build(spec, a=model(**a), b=model(**b)).graph
-    assert with_door(graph) is graph
+async def test_a_graph_that_moves_rows_does_not_claim_to_keep_them(spec, a, b):
+    assert not build(spec, a=model(**a), b=model(**b)).keeps_rows
 
 
-async def test_a_lone_request_is_not_refused_for_the_doors_own_slices():
+async def test_a_lone_request_is_not_refused_for_its_own_slices():
     endpoint = build(MEAN, Policy(max_queued_rows=4), a=model(max_rows=4), b=model(max_rows=4))
     assert len(await only(endpoint, [[1, 2]] * 50)) == 50
 

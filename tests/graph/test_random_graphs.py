@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from ensemble_runtime.errors import ModelError
-from ensemble_runtime.graph.door import with_door
 from tests.graph.graphs import build, call, model, nothing_left
 
 pytestmark = pytest.mark.looptime
@@ -142,12 +141,11 @@ async def check(case, endpoint, chance):
 
 
 async def test_random_graphs_agree_with_a_plain_sequential_evaluation():
-    outcomes, doors = set(), set()
+    outcomes = set()
     async with nothing_left():
         for seed in range(250):
             chance = random.Random(seed)
             case = Case(chance)
             endpoint = build(case.spec(), **case.models)
-            doors.add(with_door(endpoint.graph) is not endpoint.graph)
             outcomes.update(await asyncio.gather(*(check(case, endpoint, chance) for _ in range(8))))
-    assert outcomes == {"answered", "short of members", "failed"} and doors == {True, False}
+    assert outcomes == {"answered", "short of members", "failed"}

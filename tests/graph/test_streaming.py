@@ -29,7 +29,7 @@ async def messages(endpoint, rows):
             r.parameters.get("row_offset"),
             {n: a.tolist() for n, a in r.outputs.items()},
         )
-        async for r, _ in endpoint.stream(request(rows), {})
+        async for r, _ in endpoint.stream(request(rows))
     ]
 
 
@@ -69,7 +69,7 @@ async def test_a_stream_is_not_refused_for_its_own_slices():
 async def test_a_reader_that_stalls_holds_back_only_its_own_request_and_one_that_leaves_ends_it():
     a = doubler()
     endpoint = build(ALONE, a=a)
-    async with nothing_left(), contextlib.aclosing(endpoint.stream(request(ROWS), {})) as stream:
+    async with nothing_left(), contextlib.aclosing(endpoint.stream(request(ROWS))) as stream:
         await anext(stream)
         await asyncio.sleep(30)
         assert len(a.seen) == 2

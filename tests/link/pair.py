@@ -10,7 +10,7 @@ from ensemble_runtime.link import frames
 from ensemble_runtime.link.discovery import Discovery
 from ensemble_runtime.link.pool import LinkedModel
 from ensemble_runtime.link.server import LinkServer
-from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Call
 from ensemble_runtime.signature import Signature, TensorType
@@ -33,8 +33,8 @@ class Echo:
     def __init__(self, digest="one", revision="r", holds=False):
         self.holds, self.sizes, self.calls, self.answers = holds, [], [], []
         hello = frames.Hello(frames.PROTOCOL, "s", revision, {"m": frames.Offer(digest, BYTES, 32, 1)})
-        self.activity = Activity()
-        self.link_server = LinkServer(hello, {"m": self}, self.activity, Keys(None), key_grace_seconds=1)
+        self.admission = Admission(Keys(None), ["m"])
+        self.link_server = LinkServer(hello, {"m": self}, self.admission, Keys(None), key_grace_seconds=1)
 
     @property
     def transport(self):

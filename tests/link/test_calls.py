@@ -73,7 +73,7 @@ async def test_a_closed_link_fails_its_calls_at_the_router_and_cancels_them_at_t
         with pytest.raises(UnavailableError, match="model 'm' lost a replica: the connection closed"):
             await answer
         await until(echo.answers[0].cancelled)
-        await asyncio.wait_for(echo.activity.finished(), 60)
+        await asyncio.wait_for(echo.admission.finished(), 60)
 
 
 async def test_a_signature_longer_than_the_read_buffer_and_tensors_of_odd_sizes_arrive_whole():

@@ -107,7 +107,7 @@ def test_a_queue_shows_its_depth_and_its_wait(served):
     with ThreadPoolExecutor() as threads:
         answer = threads.submit(served.infer, {"x": np.full((9, 2), 7, np.float32)}, model="gated")
         try:
-            running = 4 if served.split else 1  # each replica runs one row, and has the next at hand
+            running = 2 if served.split else 1  # each replica runs one row
             eventually(lambda: reader(served)("queued_rows", model="gated") == 9 - running)
             assert reader(served)("in_flight_bytes") > 0
             time.sleep(0.05)

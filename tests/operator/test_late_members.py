@@ -41,7 +41,9 @@ async def test_a_late_misfit_ends_a_router_without_callers_and_is_never_shown_as
         await until(lambda: router.ready and member.ready)
         assert not shows_whole(name)
         if called:
-            await router.endpoint(name).infer(Request({"x": np.ones((1, 2), np.float32)}, {}), {})
+            with router.admission.admit({}, name) as ticket:
+                ticket.begin(request := Request({"x": np.ones((1, 2), np.float32)}, {}))
+                await router.endpoint(name).infer(request)
         async with http.listening(member):
             if width == 2:
                 await until(lambda: shows_whole(name))

@@ -9,7 +9,7 @@ import tritonclient.http
 
 from ensemble_runtime.errors import DeadlineError, InvalidError, TooLargeError
 from ensemble_runtime.protocol import classification
-from ensemble_runtime.protocol.classification import classified
+from ensemble_runtime.protocol.classification import top_classes
 from ensemble_runtime.protocol.messages import Request
 from ensemble_runtime.tensors import DTYPES, FLOATS
 from tests.graph.graphs import build, model, nothing_left, tensor
@@ -25,6 +25,10 @@ def sorted_in_python(rows, top):
 
 def asking(x, top, **parameters):
     return Request({"x": x}, parameters, {"y": {"classification": top}})
+
+
+async def classified(output, scores, top):
+    return (await top_classes([(output, top)], {"y": scores[None]}))["y"][0]
 
 
 def echo(shape, **keywords):
@@ -60,7 +64,7 @@ async def test_the_selection_equals_a_full_sort_with_ties_and_nan(datatype, rows
 async def test_class_numbers_are_not_ranked_as_scores():
     endpoint = build({}, a=model(lambda x: x.argmax(1), gives=tensor("y INT64 batch", labels=("p", "q"))))
     with pytest.raises(InvalidError, match="holds class numbers"):
-        await endpoint.infer(asking(np.float32([[0, 1]]), 1), {})
+        await endpoint.infer(asking(np.float32([[0, 1]]), 1))
 
 
 async def test_an_answer_of_too_many_strings_is_refused():
@@ -81,10 +85,10 @@ def steps(monkeypatch):
 async def test_a_long_classification_lets_other_requests_through_and_stops_with_its_caller(steps):
     endpoint = echo("n 10")
     async with nothing_left():
-        long = asyncio.create_task(endpoint.infer(asking(np.zeros((200_000, 10), np.float32), 3), {}))
+        long = asyncio.create_task(endpoint.infer(asking(np.zeros((200_000, 10), np.float32), 3)))
         while not steps:
             await asyncio.sleep(0)
-        short = await endpoint.infer(asking(np.ones((1, 10), np.float32), 1), {})
+        short = await endpoint.infer(asking(np.ones((1, 10), np.float32), 1))
         assert short.outputs["y"].tolist() == [[b"1.000000:0"]]
         long.cancel()
         await asyncio.wait([long])

@@ -1,95 +1,153 @@
-"""One batch: the parts of calls that it is made of, and what each of them gets of its result."""
+"""One batch: the parts of queued groups that it is made of, and what each request gets of its result."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ensemble_runtime.batching import padding, rows
 from ensemble_runtime.batching.policy import Waiting
+from ensemble_runtime.errors import ModelError, ServingError
 from ensemble_runtime.observability import tracing
-from ensemble_runtime.servable import Answer, Call
+from ensemble_runtime.servable import Call
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
+
+# Takes the numbers of some requests of a group, and their stacked outputs or their error.
+Deliver: TypeAlias = Callable[[range, Tensors | ServingError], None]
 
 
 @dataclass(slots=True, eq=False)
 class Entry(Waiting):
-    inputs: Tensors
+    """A group of like requests in a model's queue. A lone request is a group of one."""
+
+    inputs: Tensors  # as `rows.unstack` gives them
+    layout: rows.Layout  # of one request
     call: Call
-    layout: rows.Layout
-    answer: Answer
-    assembly: rows.Assembly | None = None  # of its outputs, if it is sliced
+    deliver: Deliver
+    unanswered: set[int]
+    assemblies: dict[int, rows.Assembly] = field(default_factory=dict)  # of the requests that are sliced
     launches: int = 0  # batches that have had rows of it
-    runs_whole: bool = False  # its model has refused to take it in slices or with others
+    runs_whole: bool = False  # its model has refused to take a request in slices or with others
     span: Any = None
 
 
-Part: TypeAlias = tuple[Entry, int, int]  # with its first row and its end row
+class Part(NamedTuple):
+    """Some whole requests of an entry, or a slice of one."""
+
+    entry: Entry
+    start: int  # row
+    stop: int
+    requests: range
+
+    @property
+    def is_slice(self) -> bool:
+        return self.stop - self.start < self.entry.request_rows
+
+    @property
+    def is_wanted(self) -> bool:
+        return not self.entry.unanswered.isdisjoint(self.requests)
+
+    def divided(self, size: int) -> list["Part"]:
+        """Into parts of up to so many requests."""
+        if len(self.requests) == 1:
+            return [self]
+        starts = range(0, len(self.requests), size)
+        return [whole_requests(self.entry, self.requests[start : start + size]) for start in starts]
+
+
+def whole_requests(entry: Entry, requests: range) -> Part:
+    return Part(entry, requests.start * entry.request_rows, requests.stop * entry.request_rows, requests)
+
+
+def parts_of(entry: Entry, start: int, stop: int) -> list[Part]:
+    """These rows may begin and end in the middle of a request. Each such slice is a part of its own."""
+    size = entry.request_rows
+    if not start % size and not stop % size:
+        return [Part(entry, start, stop, range(start // size, stop // size))]
+    cuts = sorted({start, min(start + -start % size, stop), max(stop - stop % size, start), stop})
+    return [Part(entry, a, b, range(a // size, (b - 1) // size + 1)) for a, b in itertools.pairwise(cuts)]
 
 
 @dataclass(slots=True, eq=False)
 class Batch:
     parts: list[Part]
+    is_retry: bool = False
     suspect: bool = False
     backlog: bool = False  # other rows were left waiting
-    depth: int = 1  # how many passes shared its time
+    in_flight: int = 1  # how many batches shared its time
     started: float = 0.0
+    rows: int = field(init=False)
     call: Call = field(init=False)
-    padded: dict[str, int] = field(init=False)
+    padded: dict[str, int] = field(init=False)  # each padded size
 
-    def count(self) -> int:
-        return sum([stop - start for _, start, stop in self.parts])
+    def halves(self) -> list["Batch"]:
+        """None if it holds only one request."""
+        parts = self.parts
+        if len(parts) == 1:
+            parts = parts[0].divided((len(parts[0].requests) + 1) // 2)
+        middle = len(parts) // 2
+        return [Batch(half, is_retry=True) for half in (parts[:middle], parts[middle:])] if middle else []
 
-    def is_wanted(self) -> bool:
-        return not all(entry.answer.done() for entry, _, _ in self.parts)
-
-    def share_call(self, name: str) -> None:
-        """It goes on for as long, and as urgently, as any of its callers would have it."""
-        calls = [part[0].call for part in self.parts]
-        self.call = shared = Call(
-            deadline=max([call.deadline for call in calls]),
-            priority=min([call.priority for call in calls if call.priority], default=0),
-            outputs=calls[0].outputs,
-            retry=False,
+    def prepare(self, name: str, signature: Signature) -> Tensors:
+        """Make its call and its inputs. It goes on as long, and as urgently, as any request wants."""
+        first = self.parts[0]
+        is_one_request = len(self.parts) == 1 and first.stop - first.start == first.entry.request_rows
+        self.call = call = Call(
+            deadline=first.entry.call.deadline,
             suspect=self.suspect,
-            regrouped=len(calls) > 1 or calls[0].regrouped or self.count() < self.parts[0][0].rows,
+            regrouped=first.entry.call.regrouped or not is_one_request,
         )
-        for call in calls:
-            call.batch = shared
-        if spans := [part[0].span for part in self.parts if part[0].span is not None]:
-            shared.span = tracing.child(f"batch {name}", spans[0], spans[1:])
-            shared.span.set_attribute("ensemble.batch.rows", self.count())
-
-    def inputs(self, signature: Signature) -> Tensors:
-        types, dims = signature.inputs, signature.padded_dims
-        self.padded = {dim: max(part[0].layout.sizes[dim] for part in self.parts) for dim in dims}
-        tensors = [
-            entry.inputs if stop - start == entry.rows else rows.take(types, entry.inputs, start, stop)
-            for entry, start, stop in self.parts
-        ]
-        return rows.merge(types, tensors, self.padded)
+        self.rows = 0
+        self.padded = {}
+        tensors, spans = [], []
+        for entry, start, stop, _ in self.parts:
+            self.rows += stop - start
+            call.deadline = max(call.deadline, entry.call.deadline)
+            if entry.call.priority:
+                call.priority = min(call.priority or entry.call.priority, entry.call.priority)
+            for dim in signature.padded_dims:
+                self.padded[dim] = max(self.padded.get(dim, 0), entry.layout.sizes[dim])
+            if not signature.batched:
+                tensors.append(rows.of_request(entry.inputs, start))
+            elif stop - start == entry.rows:
+                tensors.append(entry.inputs)
+            else:
+                tensors.append(rows.take(signature.inputs, entry.inputs, start, stop))
+            if entry.span is not None and entry.span not in spans:
+                spans.append(entry.span)
+        if spans:
+            call.span = tracing.child(f"batch {name}", spans[0], spans[1:])
+            call.span.set_attribute("ensemble.batch.rows", self.rows)
+        return rows.merge(signature.inputs, tensors, self.padded)
 
     def positions(self, signature: Signature) -> tuple[int, int]:
         """Along the padded sizes: in all, and of padding."""
-        total = self.count() * padding.positions(padding.extent_of(signature, self.padded))
-        real = sum(padding.positions(entry.extent) * (stop - start) for entry, start, stop in self.parts)
+        total = self.rows * padding.positions(padding.extent_of(signature, self.padded))
+        real = sum(padding.positions(part.entry.extent) * (part.stop - part.start) for part in self.parts)
         return total, total - real
 
-    def results(self, signature: Signature, outputs: Tensors) -> Iterator[tuple[Entry, Tensors]]:
-        """The calls that these outputs complete, each with all of its own."""
-        types, alone, at = signature.outputs, len(self.parts) == 1, 0
-        seconds = self.call.seconds / self.count()
-        for entry, start, stop in self.parts:
-            own = outputs if alone else rows.take(types, outputs, at, at := at + stop - start)
-            if entry.answer.done():
-                continue
-            entry.call.seconds += seconds * (stop - start)
-            if self.padded and not alone:
-                own = rows.trim(types, own, {dim: entry.layout.sizes[dim] for dim in self.padded})
-            if stop - start < entry.rows:
-                entry.assembly = entry.assembly or rows.Assembly(types, entry.rows)
-                entry.assembly.add(own, start, stop)
-                if entry.assembly.missing:
+    def results(self, signature: Signature, outputs: Tensors) -> Iterator[tuple[Part, Tensors | ModelError]]:
+        """Each part whose requests these outputs complete, with its own outputs, stacked."""
+        types = signature.outputs
+        end = 0
+        for part in self.parts:
+            entry, start, stop, requests = part
+            entry.call.seconds += self.call.seconds * (stop - start) / self.rows
+            own = outputs
+            if len(self.parts) > 1:
+                own = rows.take(types, outputs, end, end + stop - start)
+                end += stop - start
+                if self.padded:
+                    own = rows.trim(types, own, {dim: entry.layout.sizes[dim] for dim in self.padded})
+            if stop - start >= entry.request_rows:
+                yield part, rows.stack(types, own, len(requests))
+            elif part.is_wanted:
+                assembly = entry.assemblies.setdefault(requests[0], rows.Assembly(types, entry.request_rows))
+                try:
+                    assembly.add(own, start % entry.request_rows, stop - start)
+                except ModelError as error:
+                    yield part, ModelError(error)
                     continue
-                own = entry.assembly.outputs
-            yield entry, own
+                if not assembly.missing:
+                    yield part, rows.stack(types, entry.assemblies.pop(requests[0]).outputs, 1)

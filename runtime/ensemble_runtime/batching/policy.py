@@ -1,7 +1,8 @@
 """Which rows go into the next pass, and when. A function of the queue and the time: no I/O, no clock.
 
-The call whose turn it is always goes next, so nothing starves; the rest of the batch is whatever suits
-it. A call that does not fit is sliced, and what is left of it goes to the back, so that slices take turns.
+The call whose turn it is always goes next, so nothing starves; the rest of the batch is whatever suits it.
+A call that does not fit is sliced. If its requests are larger than a batch, what is left of it goes to the
+back, so that they take turns with the others.
 """
 
 import itertools
@@ -11,7 +12,14 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from ensemble_runtime.batching.padding import Extent, Padding, covering, positions
+from ensemble_runtime.batching.padding import (
+    FURTHER_GROWTH,
+    MOST_GROWTH,
+    Extent,
+    Padding,
+    covering,
+    positions,
+)
 
 # How many batches' worth of waiting calls are searched for rows of a similar shape.
 _LOOK_AHEAD = 8
@@ -23,18 +31,18 @@ class Policy(NamedTuple):
     delay: float = 0.0  # seconds
     preferred: tuple[int, ...] = ()
     max_queued_rows: int = 1_000_000
+    is_second_queue: bool = False  # in a model's pod, where routers have merged and padded the calls already
 
 
 @dataclass(slots=True, eq=False)
 class Waiting:
     rows: int
+    request_rows: int  # of each of its requests
     key: Hashable
     extent: Extent
-    growth: float  # how many times larger padding may make its rows
     rank: float  # lower goes first
     arrived: float
     taken: int
-    keeps_place: bool  # when it is sliced, because the rest of its rows are other callers'
 
 
 W = TypeVar("W", bound=Waiting)
@@ -42,7 +50,8 @@ W = TypeVar("W", bound=Waiting)
 
 class Queue(Generic[W]):
     def __init__(self, policy: Policy, max_rows: int) -> None:
-        self._policy, self.max_rows = policy, max_rows
+        self._policy = policy
+        self.max_rows = max_rows
         self._by_rank: dict[float, OrderedDict[W, None]] = {}
         self._by_key: dict[Hashable, OrderedDict[W, None]] = {}
         self.rows = 0
@@ -84,7 +93,8 @@ class Queue(Generic[W]):
         `overhead` is the fixed cost of a pass in positions: rows that are left out save their padding, and
         share the cost of another pass with others. The batch may hold the rows of several `passes`.
         """
-        head, room = next(iter(self._by_rank[min(self._by_rank)])), self.max_rows * passes
+        head = next(iter(self._by_rank[min(self._by_rank)]))
+        room = self.max_rows * passes
         if self._policy.delay and now < self.due():
             early = self._early_batch()
             if early is None:
@@ -94,7 +104,8 @@ class Queue(Generic[W]):
         if len(self._by_rank) > 1:
             line = sorted(line, key=lambda call: call.rank)
         if head.extent:
-            line = _similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead)
+            growth = FURTHER_GROWTH if self._policy.is_second_queue else MOST_GROWTH
+            line = _similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead, growth)
         batch = []
         for call in line:
             stop = min(call.rows, call.taken + room)
@@ -103,8 +114,9 @@ class Queue(Generic[W]):
             if not room:
                 break
         for call, _, stop in batch:
-            if stop < call.rows and call.keeps_place:
-                self.rows, call.taken = self.rows - (stop - call.taken), stop
+            if stop < call.rows and call.request_rows <= self.max_rows:
+                self.rows -= stop - call.taken
+                call.taken = stop
                 continue
             self.remove(call)
             if stop < call.rows:
@@ -122,26 +134,26 @@ class Queue(Generic[W]):
         return None
 
 
-def _similar(head: W, line: Iterable[W], room: int, overhead: float) -> list[W]:
+def _similar(head: W, line: Iterable[W], room: int, overhead: float, growth: float) -> list[W]:
     """`head`, then the calls nearest to it in shape, the cheaper first, for as long as the padding pays."""
     others = [call for call in line if call is not head]
     if all(call.extent == head.extent for call in others):
         return [head, *others]
     chosen = [head]
-    batch = Padding(head.extent)
-    batch.add(head.extent, min(head.rows - head.taken, room), head.growth)
+    batch = Padding(head.extent, growth)
+    batch.add(head.extent, min(head.rows - head.taken, room))
     sides = _by_distance(head.extent, others)
     while free := room - batch.rows:
         least, best = math.inf, None
         for side in filter(None, sides):
             call = side[-1]
-            waste = batch.waste_with(call.extent, min(call.rows - call.taken, free), call.growth)
+            waste = batch.waste_with(call.extent, min(call.rows - call.taken, free))
             if waste < least:
                 least, best = waste, side
         if best is None or least > overhead / 2 + _FREE_PADDING * batch.real:
             break
         call = best.pop()
-        batch.add(call.extent, min(call.rows - call.taken, free), call.growth)
+        batch.add(call.extent, min(call.rows - call.taken, free))
         chosen.append(call)
     return chosen
 

@@ -1,4 +1,8 @@
-"""Pure functions on rows: which calls may share a batch, and how to merge, pad, slice and trim them."""
+"""Pure functions on rows: which calls may share a batch, and how to merge, pad, slice and trim them.
+
+The tensors of a group of like requests are *stacked*: each has one more axis, the first, with a place for
+each request. A model takes their rows along its own `batch` axis instead.
+"""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -47,7 +51,8 @@ class Layouts:
     """`layout_of`, remembered by shape. An input without `batch` rules that out, since its value counts."""
 
     def __init__(self, signature: Signature) -> None:
-        self._signature, self._by_shape = signature, all(BATCH in t.shape for t in signature.inputs)
+        self._signature = signature
+        self._by_shape = all(BATCH in t.shape for t in signature.inputs)
         self._known: dict[Hashable, Layout] = {}
 
     def of(self, inputs: Tensors) -> Layout:
@@ -60,6 +65,44 @@ class Layouts:
                 self._known.clear()
             layout = self._known[shapes] = layout_of(self._signature, inputs)
         return layout
+
+
+def of_request(stacked: Tensors, index: int) -> Tensors:
+    """Views of one request's tensors."""
+    return {name: array[index, ...] for name, array in stacked.items()}
+
+
+def unstack(types: Iterable[TensorType], stacked: Tensors) -> Tensors:
+    """The rows of all the requests, in order. Of a tensor with no `batch`, the first stands for all."""
+    tensors = {}
+    for tensor in types:
+        array, axis = stacked.get(tensor.name), tensor.batch_axis
+        if array is None:
+            continue
+        if axis is None or len(array) == 1:
+            tensors[tensor.name] = array[0, ...]
+        else:
+            array = np.moveaxis(array, 0, axis) if axis else array
+            shape = array.shape
+            tensors[tensor.name] = array.reshape(
+                *shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]
+            )
+    return tensors
+
+
+def stack(types: Iterable[TensorType], tensors: Tensors, count: int) -> Tensors:
+    """Views in which `count` requests have equal shares of the rows."""
+    if count == 1:
+        return {name: array[None] for name, array in tensors.items()}
+    stacked = {}
+    for tensor in types:
+        array, axis = tensors[tensor.name], tensor.batch_axis
+        assert axis is not None
+        array = array.reshape(
+            *array.shape[:axis], count, array.shape[axis] // count, *array.shape[axis + 1 :]
+        )
+        stacked[tensor.name] = np.moveaxis(array, axis, 0) if axis else array
+    return stacked
 
 
 def take(types: Iterable[TensorType], tensors: Tensors, start: int, stop: int) -> Tensors:
@@ -132,7 +175,7 @@ class Assembly:
         self._count = count
         self._starts: set[int] = set()  # a slice comes twice if its batch is retried
 
-    def add(self, outputs: Tensors, start: int, stop: int) -> None:
+    def add(self, outputs: Tensors, start: int, count: int) -> None:
         for tensor in self._types:
             if tensor.name in outputs and tensor.name not in self.outputs:
                 array = outputs[tensor.name]
@@ -140,7 +183,7 @@ class Assembly:
                     self._count if d == BATCH else n for d, n in zip(tensor.shape, array.shape, strict=True)
                 ]
                 self.outputs[tensor.name] = np.empty(shape, array.dtype)
-        for name, place in take(self._types, self.outputs, start, stop).items():
+        for name, place in take(self._types, self.outputs, start, start + count).items():
             if outputs[name].shape != place.shape:
                 raise ModelError(
                     f"the outputs for different slices of the rows do not fit together: {name!r} is "
@@ -149,7 +192,7 @@ class Assembly:
             place[...] = outputs[name]
         if start not in self._starts:
             self._starts.add(start)
-            self.missing -= stop - start
+            self.missing -= count
 
 
 def empty(types: Iterable[TensorType], sizes: Mapping[str, int]) -> Tensors:

@@ -37,16 +37,16 @@ def with_rows_named(signature: Signature, output: TensorType) -> TensorType:
     return output
 
 
-def fit_empty(types: Iterable[TensorType], tensors: Tensors) -> Tensors:
+def fit_empty(types: Iterable[TensorType], stacked: Tensors) -> Tensors:
     """A model that was not called gives 0 for a size that it would choose. Put in what its reader takes."""
-    given = [(tensor, tensors[tensor.name]) for tensor in types if tensor.name in tensors]
+    given = [(tensor, stacked[tensor.name][0, ...]) for tensor in types if tensor.name in stacked]
     sizes = {
         dim: size
         for tensor, array in given
         for dim, size in zip(tensor.shape, array.shape, strict=False)
         if isinstance(dim, str) and size
     }
-    fitted = dict(tensors)
+    fitted = dict(stacked)
     for tensor, array in given:
         axis = row_axis(tensor)
         if axis is not None and array.ndim == len(tensor.shape) and not array.shape[axis]:
@@ -55,5 +55,5 @@ def fit_empty(types: Iterable[TensorType], tensors: Tensors) -> Tensors:
                 for dim, size in zip(tensor.shape, array.shape, strict=True)
             ]
             shape[axis] = 0
-            fitted[tensor.name] = array.reshape(shape)
+            fitted[tensor.name] = stacked[tensor.name].reshape(len(stacked[tensor.name]), *shape)
     return fitted

@@ -10,13 +10,13 @@ from ensemble_runtime.tensors import Array, Tensors
 
 
 def broadcast(signature: Signature, inputs: Tensors) -> Tensors:
-    """Inputs that do not fit the signature are left for `check_inputs` to refuse."""
+    """`inputs` are stacked. Those that do not fit the signature are left for `check_inputs` to refuse."""
     for tensor in signature.broadcast_inputs:
         row, dim = inputs.get(tensor.name), tensor.shape[0]
-        if row is None or row.shape[:1] != (1,) or not isinstance(dim, str):
+        if row is None or row.shape[1:2] != (1,) or not isinstance(dim, str):
             continue
         others = [inputs[t.name] for t in signature.inputs if t.shape[:1] == (dim,) and t.name in inputs]
-        count = next((len(other) for other in others if other.ndim and len(other) != 1), 1)
+        count = next((other.shape[1] for other in others if other.shape[1:2] not in ((), (1,))), 1)
         if count != 1:
             inputs = inputs | {tensor.name: _repeated(tensor.name, row, count)}
     return inputs
@@ -30,4 +30,4 @@ def _repeated(name: str, row: Array, count: int) -> Array:
             f"input {name!r}, repeated for each of {count:,} rows, is over the limit of "
             f"{limits.BODY_BYTES // limits.MIB} MiB; shorten it, or send fewer rows"
         )
-    return row.repeat(count, axis=0)
+    return row.repeat(count, axis=1)

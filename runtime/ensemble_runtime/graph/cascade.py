@@ -1,4 +1,7 @@
-"""`when` and `fallback`: run a step on some rows only, and put the rows together again. All pure."""
+"""`when` and `fallback`: run a step on some rows only, and put the rows together again. All pure.
+
+The tensors are stacked: their first axis has a place for each request of a group, so `axis + 1` holds rows.
+"""
 
 from collections.abc import Sequence
 
@@ -73,20 +76,21 @@ def _row_axes(inputs: Sequence[TensorType]) -> dict[str, int]:
 
 
 def matching(when: Condition, tested: Array) -> Array:
-    """A boolean for each row, or one with no dimensions that decides for the whole request."""
+    """For each request, a boolean for each row, or just one that decides for the whole request."""
     if when.axis is None:
-        return when.test(tested[None]).reshape(())
-    return when.test(tested.swapaxes(0, when.axis))
+        return when.test(tested)
+    rows = tested.swapaxes(1, when.axis + 1)
+    return when.test(rows.reshape(len(rows) * rows.shape[1], *rows.shape[2:])).reshape(rows.shape[:2])
 
 
 def select(matched: Array, array: Array, axis: int | None, what: str) -> Array:
     """The matching rows. What has no axis of rows counts as one."""
-    count = 1 if axis is None else array.shape[axis]
+    count = 1 if axis is None else array.shape[axis + 1]
     if matched.ndim and len(matched) != count:
         raise InvalidError(f"`when` tests {len(matched)} rows, but {what} has {count}")
-    return (
-        array if axis is None or np.count_nonzero(matched) == matched.size else array.compress(matched, axis)
-    )
+    if axis is None or np.count_nonzero(matched) == matched.size:
+        return array
+    return array.compress(matched, axis + 1)
 
 
 def select_inputs(when: Condition, matched: Array, inputs: Tensors) -> Tensors:
@@ -96,7 +100,9 @@ def select_inputs(when: Condition, matched: Array, inputs: Tensors) -> Tensors:
     return inputs | cut
 
 
-def fall_back(joint: Joint, members: dict[int, Tensors | Partial], failure: ServingError | None) -> Array:
+def fall_back(
+    joint: Joint, members: dict[int, Tensors | Partial], failure: ServingError | None, count: int
+) -> Array:
     """Row by row, the first member that answered. `failure` is that of a member that might have."""
     axis = joint.axis
     result: Array | None = None
@@ -113,19 +119,21 @@ def fall_back(joint: Joint, members: dict[int, Tensors | Partial], failure: Serv
             return array
         if axis is None:
             raise ModelError(f"member {index + 1} ran on some rows only, but gave a scalar")
-        rows = array.swapaxes(0, axis)
+        rows = array.swapaxes(0, axis + 1)
         matched = np.ones(len(rows), bool) if matched is None else matched
         if result is None:
             result, left = np.empty((len(matched), *rows.shape[1:]), rows.dtype), np.ones(len(matched), bool)
         if (len(matched), *rows.shape[1:]) != result.shape or len(rows) != matched.sum():
             raise ModelError(
-                f"member {index + 1} gave {list(array.shape)}, which does not fit the others' rows"
+                f"member {index + 1} gave {list(array.shape[1:])}, which does not fit the others' rows"
             )
         result[matched & left] = rows[left[matched]]
         left &= ~matched
         if not left.any():
-            return result.swapaxes(0, axis)
+            return result.swapaxes(0, axis + 1)
     if not left.size and axis is not None:
         shape = [0 if at == axis else max(size, 0) for at, size in enumerate(joint.type.wire_shape)]
-        return np.empty(shape, DTYPES[joint.type.datatype])
-    raise failure or InvalidError(f"row {int(left.argmax())} matches no member's `when`")
+        return np.empty((count, *shape), DTYPES[joint.type.datatype])
+    if failure:
+        raise type(failure)(*failure.args)  # a copy, since other runs may share it
+    raise InvalidError(f"row {int(left.argmax())} matches no member's `when`")

@@ -1,4 +1,7 @@
-"""The `combine` methods: what each needs of its members' types, and its arithmetic. All pure."""
+"""The `combine` methods: what each needs of its members' types, and its arithmetic. All pure.
+
+The arrays are stacked: their first axis, which no type mentions, has a place for each request of a group.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -71,7 +74,8 @@ def joint_of(
         return np.asarray(compute(arrays, weights), dtype)
 
     tensors = [types[index].name if index in types else None for index in range(len(names))]
-    return Joint(result, axis, tensors, join, align)
+    has_classes = method in ("mean", "median", "vote") and (datatype not in FLOATS or has_columns(result))
+    return Joint(result, axis, tensors, join, align, has_classes)
 
 
 def _in_blocks(
@@ -95,8 +99,10 @@ def _joined_width(types: Iterable[TensorType]) -> int:
 
 def _alike_if_empty(arrays: Arrays, names: Sequence[str], axis: int | None, ignored: int) -> Arrays:
     """With no rows, a model that was not called gives 0 for a size that it would have chosen."""
-    if axis is None or any(array.shape[axis] for array in arrays.values()):
-        shapes = "; ".join(f"{names[index]!r} gave {list(array.shape)}" for index, array in arrays.items())
+    if axis is None or any(array.shape[axis + 1] for array in arrays.values()):
+        shapes = "; ".join(
+            f"{names[index]!r} gave {list(array.shape[1:])}" for index, array in arrays.items()
+        )
         raise ModelError(f"the members must match in shape, but {shapes}")
     common = np.max([array.shape for array in arrays.values()], 0)
     return {
@@ -188,7 +194,7 @@ def _rename(spelling: Mapping[bytes, bytes], names: Array) -> Array:
 
 def _reorder(order: Array, scores: Array) -> Array:
     if scores.shape[-1:] != order.shape and scores.size:
-        raise ModelError(f"a member has {len(order)} labels, but gave the shape {list(scores.shape)}")
+        raise ModelError(f"a member has {len(order)} labels, but gave the shape {list(scores.shape[1:])}")
     return scores[..., order] if scores.size else scores
 
 

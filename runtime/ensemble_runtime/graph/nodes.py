@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.errors import ServingError
-from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Array, Tensors
@@ -28,7 +28,7 @@ class Condition(NamedTuple):
 class Partial(NamedTuple):
     """What a step gives if its `when` left rows out. If none matched, there are no tensors."""
 
-    matched: Array  # a boolean for each row
+    matched: Array  # a boolean for each row, the same in every request of the group
     tensors: Tensors
 
 
@@ -39,7 +39,7 @@ Result: TypeAlias = Tensors | Partial | ServingError
 class ModelNode:
     name: str
     reads: tuple[str, ...]
-    model: Servable
+    model: Batcher
     inputs: dict[str, Wire]
     defaults: Tensors
     when: Condition | None
@@ -54,6 +54,7 @@ class Joint(NamedTuple):
     tensors: Sequence[str | None]  # its name in each member; None where that member has no part in it
     join: Callable[[dict[int, Array]], Array]  # from the arrays of the members that answered, by position
     align: Callable[[int, Array], Array]  # one member's array, with the labels and datatype of the result
+    has_classes: bool  # whether members can be said to agree or disagree with the result
 
 
 @dataclass(frozen=True, slots=True)

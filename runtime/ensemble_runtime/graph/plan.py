@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.errors import InvalidError, LoadError, listed
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import with_rows_named
 from ensemble_runtime.graph.combine import common_shape, joint_of
 from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, Condition, ModelNode, Node, Wire
 from ensemble_runtime.graph.request import request_types
-from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.problems import choices
@@ -34,7 +34,7 @@ class _NotYet(Exception):
     """This cannot be planned until a model that is absent has shown its signature."""
 
 
-def plan_graph(steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Servable]) -> Plan | None:
+def plan_graph(steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Batcher]) -> Plan | None:
     """`models` is by step. None means that the graph cannot answer without one that is not there yet."""
     whole = all(step.combine or step.name in models for step in steps)
     planner = _Planner(request_types(steps, models), whole)
@@ -108,7 +108,7 @@ class _Planner:
         wire = self.wire(when.tensor, "when.tensor")
         return cascade.condition_of(when, wire, self.types[wire.step][wire.tensor], inputs)
 
-    def model(self, step: Step, models: Mapping[str, Servable]) -> Node:
+    def model(self, step: Step, models: Mapping[str, Batcher]) -> Node:
         model = models.get(step.name)
         if model is None:
             raise _NotYet

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
+from ensemble_runtime import limits
 from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
@@ -57,7 +58,8 @@ class _Metadata(msgspec.Struct):
 
 
 class RemoteModel:
-    max_rows, max_in_flight = 1, 256
+    max_rows = 1
+    max_in_flight = limits.BYTES_IN_FLIGHT // limits.REQUEST_OVERHEAD_BYTES  # every request that is admitted
 
     def __init__(
         self, session: aiohttp.ClientSession, remote: Remote, signature: Signature, binary: bool
@@ -66,7 +68,6 @@ class RemoteModel:
         self._url, self._name = f"{_model_url(remote)}/infer", f"remote model {remote.model!r}"
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
-        self.signature.check_inputs(inputs)
         return asyncio.create_task(self._infer(inputs, call))
 
     async def _infer(self, inputs: Tensors, call: Call) -> Tensors:

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.graph.cascade import implied_type
 from ensemble_runtime.graph.combine import common_shape
-from ensemble_runtime.servable import Servable
 from ensemble_runtime.signature import ANY, TensorType
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.spec.step import Step
 from ensemble_runtime.spec.wiring import source_of
 
 
-def request_types(steps: list[Step], models: Mapping[str, Servable]) -> dict[str, TensorType]:
+def request_types(steps: list[Step], models: Mapping[str, Batcher]) -> dict[str, TensorType]:
     readers: dict[str, list[tuple[str, TensorType]]] = defaultdict(list)
     for step in steps:
         for tensor in models[step.name].signature.inputs if step.name in models else ():

@@ -1,18 +1,27 @@
 """The part of a graph that some of its outputs need, laid out for `run.py` to walk."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ensemble_runtime.graph.admission import NeededQueue, needed_queues
+from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
 from ensemble_runtime.graph.plan import Plan
-from ensemble_runtime.graph.watch import Watch
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.observability.histogram import Series
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.tensors import Tensors, scalar
+
+
+class NeededQueue(NamedTuple):
+    """A queue that every request must pass. If it would refuse one, no other model should work for that."""
+
+    step: str
+    batcher: Batcher
+    same_rows: bool  # whether it is known to get as many rows as the request has
+    timeout: float  # the step's own, if it starts with the request
 
 
 class Route(NamedTuple):
@@ -25,7 +34,6 @@ class Route(NamedTuple):
     clocks: dict[str, list[CombineNode]]  # by step, the combine steps whose timeout starts with it
     defaults: Tensors  # of the request's scalars
     seconds: dict[str, Series]
-    watch: Watch
     queues: list[NeededQueue]
 
 
@@ -49,23 +57,37 @@ def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
             for member in _members_of(node, by_name):
                 clocks[member].append(node)
     models = [node for node in nodes if isinstance(node, ModelNode)]
+    request = plan.types[REQUEST].values()
     return Route(
-        nodes,
-        readers,
-        {node.name: [step for step in node.reads if step not in {*ends, REQUEST}] for node in nodes},
-        outputs,
-        ends,
-        {node.name for node in models if node.name in ends and node.model.signature.batched},
-        clocks,
-        {
-            n: scalar(n, t.datatype, t.default)
-            for n, t in plan.types[REQUEST].items()
-            if t.default is not None
-        },
-        {node.name: metrics.STEP_SECONDS.labels(node.name) for node in models},
-        Watch(),
-        needed_queues(nodes, ends),
+        nodes=nodes,
+        readers=readers,
+        sources={node.name: [step for step in node.reads if step not in {*ends, REQUEST}] for node in nodes},
+        outputs=outputs,
+        ends=ends,
+        streams={node.name for node in models if node.name in ends and node.model.signature.batched},
+        clocks=clocks,
+        defaults={t.name: scalar(t.name, t.datatype, t.default) for t in request if t.default is not None},
+        seconds={node.name: metrics.STEP_SECONDS.labels(node.name) for node in models},
+        queues=_needed_queues(nodes, ends) if len(models) > 1 else [],  # a lone model refuses for itself
     )
+
+
+def _needed_queues(nodes: Sequence[Node], ends: Collection[str]) -> list[NeededQueue]:
+    needed = set(ends)
+    for node in reversed(nodes):
+        can_do_without = isinstance(node, CombineNode) and (node.quorum < len(node.members) or node.when)
+        if node.name in needed and not can_do_without:
+            needed.update(node.reads)
+    models = [node for node in nodes if isinstance(node, ModelNode)]
+    all_batched = all(node.model.signature.batched for node in models)
+    queues = []
+    for node in models:
+        if node.name in needed and not node.when:
+            is_first = set(node.reads) == {REQUEST}
+            same_rows = all_batched or (is_first and node.model.signature.batched)
+            timeout = node.timeout if is_first and node.timeout else math.inf
+            queues.append(NeededQueue(node.name, node.model, same_rows, timeout))
+    return queues
 
 
 def _narrowed(node: CombineNode, wanted: Collection[str]) -> CombineNode:

@@ -1,17 +1,22 @@
 """Send a batched model's rows to the caller slice by slice, as each pass ends."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 from ensemble_runtime.batching import rows
 from ensemble_runtime.errors import OverloadedError
-from ensemble_runtime.servable import Answer, Call, Emit, Servable
+from ensemble_runtime.servable import Answer, Call, Servable
 from ensemble_runtime.tensors import Tensors
+
+Emit: TypeAlias = Callable[
+    [int, Tensors], Awaitable[None]
+]  # row offset, stacked rows; waits for a slow reader
 
 
 async def stream_rows(
-    model: Servable, inputs: Tensors, call: Call, emit: Emit, names: Mapping[str, str], keep: bool
+    model: Servable, stacked: Tensors, call: Call, emit: Emit, names: Mapping[str, str], keep: bool
 ) -> Tensors:
     """Emit the outputs in `names`, and return the whole result only if a later step will `keep` it.
 
@@ -19,31 +24,34 @@ async def stream_rows(
     So a slow reader holds back its own request, and nothing piles up for it.
     """
     signature = model.signature
+    inputs = rows.of_request(stacked, 0)
     count = rows.layout_of(signature, inputs).rows
     starts = list(reversed(range(0, max(count, 1), model.max_rows)))
     pending: dict[Answer, int] = {}
     kept: dict[int, Tensors] = {}
+    launched = 0
     try:
         while starts or pending:
             while starts and len(pending) < model.max_in_flight:
                 part = rows.take(signature.inputs, inputs, starts[-1], starts[-1] + model.max_rows)
                 try:
-                    answer = model.infer(
-                        part, replace(call, regrouped=call.regrouped or count > model.max_rows)
-                    )
+                    answer = model.infer(part, replace(call, regrouped=count > model.max_rows))
                 except OverloadedError:
                     if not pending:
                         raise
                     break  # its own slices may be what fills the queue
                 pending[answer] = starts.pop()
-                call.begun = True
+                launched += 1
             done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
             for answer in sorted(done, key=pending.__getitem__):
                 start, outputs = pending.pop(answer), answer.result()
                 if keep:
                     kept[start] = outputs
-                await emit(start, {name: outputs[tensor] for name, tensor in names.items()})
+                await emit(start, {name: outputs[tensor][None] for name, tensor in names.items()})
+    except OverloadedError as error:
+        error.begun = error.begun or launched > 0
+        raise
     finally:
         for answer in pending:
             answer.cancel()
-    return rows.join(signature.outputs, kept) if keep else {}
+    return rows.stack(signature.outputs, rows.join(signature.outputs, kept), 1) if keep else {}

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
-from ensemble_runtime.errors import BY_NAME, BY_STATUS, ModelError, UnavailableError
+from ensemble_runtime.errors import BY_NAME, BY_STATUS, LostReplicaError, ModelError, UnavailableError
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.observability import metrics, tracing
@@ -70,7 +70,7 @@ class Replica:
         self.closed = True
         for answer, _, model in self._pending.values():
             if not answer.done():
-                answer.set_exception(UnavailableError(f"model {model!r} lost a replica: {reason}"))
+                answer.set_exception(LostReplicaError(f"model {model!r} lost a replica: {reason}"))
 
     def _settle(self, message: frames.Result | frames.Failure, data: memoryview) -> None:
         if message.id not in self._pending:

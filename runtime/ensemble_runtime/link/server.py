@@ -14,7 +14,7 @@ from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models.running import watchdog
 from ensemble_runtime.observability import tracing
-from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.servable import Answer, Call, Servable
 
@@ -26,7 +26,7 @@ class LinkServer:
         self,
         hello: frames.Hello,
         models: Mapping[str, Servable],
-        activity: Activity,
+        admission: Admission,
         keys: Keys,
         key_grace_seconds: int,
     ) -> None:
@@ -34,7 +34,7 @@ class LinkServer:
         self._key_grace_seconds = key_grace_seconds
         self._hello = hello
         self._models = models
-        self._activity = activity
+        self._admission = admission
         self._channels: set[Channel] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -62,7 +62,7 @@ class LinkServer:
         try:
             await asyncio.wait_for(first_frame.wait(), upgrade.SECONDS)
             channel.send(self._hello)
-            if self._activity.draining:
+            if self._admission.draining:
                 channel.send(frames.Drain())
             self._channels.add(channel)
             await channel.run()
@@ -115,7 +115,6 @@ class LinkServer:
             call = Call(
                 deadline=loop.time() + message.seconds_left,
                 priority=message.priority,
-                retry=False,
                 suspect=message.suspect,
                 regrouped=message.regrouped,
             )
@@ -130,14 +129,14 @@ class LinkServer:
                 answer.set_exception(error)
             if call.span is not None:
                 tracing.end_with(call.span, answer)
-            self._activity.begin()
+            self._admission.hold()
             pending[message.id] = answer
             answer.add_done_callback(partial(self._reply, channel, pending, message.id, call))
 
     def _reply(
         self, channel: Channel, pending: dict[int, Answer], id: int, call: Call, answer: Answer
     ) -> None:
-        self._activity.end()
+        self._admission.release()
         pending.pop(id, None)
         if answer.cancelled():
             return

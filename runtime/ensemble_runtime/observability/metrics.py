@@ -34,7 +34,7 @@ DISAGREED = Counter(
 REPLICAS = Gauge("ensemble_replicas", "Replicas that this router can call.", ["model"])
 WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been met, and fits.", ["model"])
 
-# At each queue. The door's is labelled `router`.
+# At each model's queue.
 QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
 QUEUED_ROWS = Gauge("ensemble_queued_rows", "Rows waiting for a pass.", ["model"])
 ELEMENTS = Counter("ensemble_batched_positions_total", "Positions along padded sizes, in all.", ["model"])

@@ -49,10 +49,6 @@ def shutdown() -> None:
         _provider.shutdown()
 
 
-def is_on() -> bool:
-    return enabled
-
-
 def accept(name: str, headers: Mapping[str, str]) -> Any:
     """A span for work that came from another process; None if tracing is off or it is not sampled."""
     if not enabled or _early_sampler.drops(name, headers):

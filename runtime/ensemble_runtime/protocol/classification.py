@@ -2,14 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, TooLargeError
 from ensemble_runtime.limits import STRINGS
 from ensemble_runtime.signature import ANY, TensorType
-from ensemble_runtime.tensors import FLOATS, Array
+from ensemble_runtime.tensors import FLOATS, Array, Tensors
 
 # The most work in one step. More than one step's worth is done on a thread.
 _STEP_SCORES, _STEP_TEXTS = 2**18, 2**10
@@ -26,14 +26,22 @@ def check_classifiable(tensor: TensorType) -> None:
         )
 
 
-async def classified(tensor: TensorType, array: Array, top: int) -> Array:
+async def top_classes(wanted: Iterable[tuple[TensorType, int]], stacked: Tensors) -> Tensors:
+    """The outputs of a group of requests, with so many classes in place of each of these."""
+    classes = {t.name: await _classified(t, stacked[t.name], top) for t, top in wanted if t.name in stacked}
+    return stacked | classes
+
+
+async def _classified(tensor: TensorType, array: Array, top: int) -> Array:
     """A large tensor is done on a thread a step at a time, so that cancelling it stops the work."""
     axis = _row_axis(tensor)
-    rows = array[None] if axis is None else np.moveaxis(array, axis, 0)
+    rows = array[:, None] if axis is None else np.moveaxis(array, axis + 1, 1)
+    requests, count = rows.shape[:2]
+    rows = rows.reshape(requests * count, *rows.shape[2:])
     top = min(top, math.prod(rows.shape[1:]))
-    if len(rows) * top > STRINGS:
+    if count * top > STRINGS:
         raise TooLargeError(
-            f"output {tensor.name!r}: the top {top:,} classes of {len(rows):,} rows are more than the limit "
+            f"output {tensor.name!r}: the top {top:,} classes of {count:,} rows are more than the limit "
             f"of {STRINGS:,} BYTES elements in one message; ask for fewer classes, or send fewer rows"
         )
     texts = np.empty(len(rows) * top, object)
@@ -44,7 +52,7 @@ async def classified(tensor: TensorType, array: Array, top: int) -> Array:
         part = await asyncio.to_thread(next, steps) if is_long else next(steps)
         texts[done : done + len(part)] = part
         done += len(part)
-    return texts if axis is None else texts.reshape(len(rows), top)
+    return texts.reshape(requests, top) if axis is None else texts.reshape(requests, count, top)
 
 
 def _row_axis(tensor: TensorType) -> int | None:

@@ -34,7 +34,6 @@ _COMMA = re.compile(b",")
 _PLACE = re.compile(r" - at `\$\[(\d+)\]`")
 _NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
 _CHUNK_BYTES, _CHUNK_ELEMENTS = 2**16, 2**18
-LONG_ELEMENTS = 8 * _CHUNK_ELEMENTS  # past it, writing a tensor is worth a thread and chunks
 _EXACT = 2**53  # a float above it may not be the integer that was written
 
 
@@ -222,7 +221,7 @@ def encode_data(name: str, array: Array) -> Array | list[str] | orjson.Fragment:
     is_bf16 = array.itemsize == 2 and DATATYPES[array.dtype] == "BF16"
     flat = array.astype(np.float32).ravel() if is_bf16 else array.ravel()
     flat = flat if flat.flags.aligned else flat.copy()
-    if flat.size <= LONG_ELEMENTS:
+    if flat.size <= limits.LONG_ELEMENTS:
         return flat
     chunks = (flat[at : at + _CHUNK_ELEMENTS] for at in range(0, flat.size, _CHUNK_ELEMENTS))
     texts = [orjson.dumps(chunk, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] for chunk in chunks]

@@ -1,15 +1,13 @@
 """An inference request and its response, whichever transport carries them."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
-from ensemble_runtime.protocol.json_data import LONG_ELEMENTS
 from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.tensors import Tensors
 
 Parameters: TypeAlias = dict[str, Scalar]
-
-_STRING_COST = 64  # a string is written by Python code, and so takes as long as many numbers
 
 
 @dataclass(slots=True)
@@ -27,9 +25,17 @@ class Response:
     parameters: Parameters
     id: str | None = None
 
-    def is_long(self) -> bool:
-        """Whether writing it on the event loop would hold up other callers, probes and heartbeats."""
-        cost = 0
-        for array in self.outputs.values():
-            cost += array.size * _STRING_COST if array.dtype.hasobject else array.size
-        return cost > LONG_ELEMENTS
+
+@dataclass(slots=True)
+class GroupResponse:
+    """The responses to a group of like requests."""
+
+    model: str
+    outputs: Tensors  # stacked: the first axis has a place for each request
+    parameters: Parameters
+    is_long: bool  # whether writing them all on the event loop would hold it up
+    writers: dict[Hashable, Any] = field(default_factory=dict)  # what a codec prepares once for all of them
+
+    def of_request(self, place: int, id: str | None) -> Response:
+        outputs = {name: array[place, ...] for name, array in self.outputs.items()}
+        return Response(self.model, outputs, self.parameters, id)

@@ -1,6 +1,6 @@
 """The REST bodies of an inference: JSON, followed by raw tensors where the binary extension is used."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
@@ -9,7 +9,9 @@ import orjson
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.limits import OUTLINE_BYTES, TENSORS
 from ensemble_runtime.protocol.json_data import check_finite, decode_data, decode_long, encode_data
-from ensemble_runtime.protocol.messages import Parameters, Request, Response
+from ensemble_runtime.protocol.messages import GroupResponse, Parameters, Request, Response
+from ensemble_runtime.protocol.raw import raw_request
+from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import (
     DATATYPES,
     Buffer,
@@ -22,6 +24,8 @@ from ensemble_runtime.tensors import (
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"  # the only version of every model; `parameters.revision` tells revisions apart
+# No charset: KServe's client reads an error only under exactly this content type.
+JSON_HEADERS = {"Content-Type": "application/json"}
 _SHORT_BYTES = 4096
 
 T = TypeVar("T")
@@ -31,8 +35,14 @@ class Body(NamedTuple):
     data: bytes
     header_length: int | None  # None where it is all JSON
 
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.header_length is None:
+            return JSON_HEADERS
+        return {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(self.header_length)}
 
-Writer: TypeAlias = Callable[[int, str | None], Body]  # from which of the callers it is for, and their id
+
+Writer: TypeAlias = Callable[[int, str | None], Body]  # from a request's place in its group, and its id
 
 
 class _Tensor(msgspec.Struct, gc=False):
@@ -65,7 +75,10 @@ class _Response(msgspec.Struct, gc=False):
 _requests, _responses = msgspec.json.Decoder(_Request), msgspec.json.Decoder(_Response)
 
 
-def decode_request(body: bytes, header_length: str | None) -> Request:
+def decode_request(body: bytes, header_length: str | None, signature: Signature | None = None) -> Request:
+    """With the model's `signature`, a body that has no JSON at all is read as its one input."""
+    if header_length == "0" and signature:
+        return raw_request(signature, body)
     head, binary = _parse(_requests, body, header_length)
     outputs = {wanted.name: wanted.parameters or {} for wanted in head.outputs} if head.outputs else None
     return Request(_decode_tensors(head.inputs, binary), head.parameters or {}, outputs, head.id)
@@ -86,22 +99,34 @@ def encode_request(request: Request, binary: bool = True) -> Body:
             {"name": name, "parameters": {"binary_data": binary, **own}}
             for name, own in request.outputs.items()
         ]
-    return _writer(head, "inputs", request.inputs, request.inputs if binary else (), 1)(0, request.id)
+    stacked = {name: array[None] for name, array in request.inputs.items()}
+    return _writer(head, "inputs", stacked, stacked if binary else ())(0, request.id)
 
 
 def encode_response(response: Response, request: Request | None) -> Body:
     """Each output in the form that `request` asked for; all in JSON without one."""
-    return response_writer(response, request, 1)(0, response.id)
+    stacked = {name: array[None] for name, array in response.outputs.items()}
+    binary = _binary_outputs(request, stacked) if request else ()
+    return _writer(_head_of(response), "outputs", stacked, binary)(0, response.id)
 
 
-def response_writer(response: Response, request: Request | None, callers: int) -> Writer:
-    """For a response whose rows belong to so many callers, in equal shares."""
-    head = {"model_name": response.model, "model_version": VERSION, "parameters": response.parameters}
-    binary = []
-    if request and (request.parameters or request.outputs):
-        default, wanted = request.parameters.get("binary_data_output"), request.outputs or {}
-        binary = [n for n in response.outputs if wanted.get(n, {}).get("binary_data", default) is True]
-    return _writer(head, "outputs", response.outputs, binary, callers)
+def encode_in_group(response: GroupResponse, place: int, request: Request) -> Body:
+    """As `encode_response`, but what the responses have in common is prepared only once."""
+    binary = _binary_outputs(request, response.outputs) if request.parameters or request.outputs else ()
+    write: Writer | None = response.writers.get(binary)
+    if write is None:
+        write = response.writers[binary] = _writer(_head_of(response), "outputs", response.outputs, binary)
+    return write(place, request.id)
+
+
+def _head_of(response: Response | GroupResponse) -> dict[str, Any]:
+    return {"model_name": response.model, "model_version": VERSION, "parameters": response.parameters}
+
+
+def _binary_outputs(request: Request, names: Iterable[str]) -> tuple[str, ...]:
+    default = request.parameters.get("binary_data_output")
+    wanted = request.outputs or {}
+    return tuple([name for name in names if wanted.get(name, {}).get("binary_data", default) is True])
 
 
 def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | None) -> tuple[T, Buffer]:
@@ -155,29 +180,26 @@ def _decode_tensors(listed: list[_Tensor], binary: Buffer) -> Tensors:
     return tensors
 
 
-def _writer(
-    head: dict[str, Any], field: str, tensors: Tensors, binary: Container[str], callers: int
-) -> Writer:
+def _writer(head: dict[str, Any], field: str, stacked: Tensors, binary: Container[str]) -> Writer:
     columns: list[tuple[str, dict[str, Any], Any]] = []
-    for name, array in tensors.items():
-        shares = [array] if callers == 1 else array.reshape(callers, len(array) // callers, *array.shape[1:])
-        tensor = {"name": name, "datatype": DATATYPES[array.dtype], "shape": shares[0].shape}
+    for name, shares in stacked.items():
+        tensor = {"name": name, "datatype": DATATYPES[shares.dtype], "shape": shares.shape[1:]}
         columns.append((name, tensor, shares))
     head[field] = [tensor for _, tensor, _ in columns]
 
-    def write(index: int, id: str | None) -> Body:
+    def write(place: int, id: str | None) -> Body:
         raw = []
         for name, tensor, shares in columns:
             if name in binary:
-                raw.append(data := to_bytes(shares[index]))
+                raw.append(data := to_bytes(shares[place, ...]))
                 tensor["parameters"] = {"binary_data_size": len(data)}
             else:
-                tensor["data"] = encode_data(name, shares[index])
+                tensor["data"] = encode_data(name, shares[place, ...])
         text = orjson.dumps(head if id is None else {"id": id, **head}, option=orjson.OPT_SERIALIZE_NUMPY)
         if len(text) > _SHORT_BYTES or b"null" in text:  # a short text is quicker to search than its tensors
             for name, _, shares in columns:
                 if name not in binary:
-                    check_finite(name, shares[index])
+                    check_finite(name, shares[place, ...])
         return Body(b"".join([text, *raw]), len(text)) if raw else Body(text, None)
 
     return write

@@ -1,263 +1,291 @@
-"""One served name. Every transport hands its requests to this, so they all behave alike."""
+"""One served name. Every transport hands its requests to this, which gathers like ones into groups.
+
+A trip through the graph costs more in Python than a quick model does, so requests that arrive together and
+differ only in their values take one trip. `graph/run.py` splits a group wherever that could change what one
+of its requests gets. A group waits here only while more requests are arriving, and never for a busy model.
+"""
 
 import asyncio
-import logging
-import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ensemble_runtime import limits
-from ensemble_runtime.batching.batcher import Batcher
-from ensemble_runtime.errors import (
-    DeadlineError,
-    InvalidError,
-    OverloadedError,
-    ServingError,
-    as_serving_error,
-    listed,
-)
+from ensemble_runtime.batching import rows
+from ensemble_runtime.errors import ServingError
 from ensemble_runtime.graph.broadcast import broadcast
-from ensemble_runtime.graph.door import keeps_rows, queues_of_bundles, with_door
-from ensemble_runtime.graph.graph import Graph
+from ensemble_runtime.graph.keeps_rows import keeps_rows
 from ensemble_runtime.graph.nodes import ModelNode
-from ensemble_runtime.observability import metrics, tracing
-from ensemble_runtime.protocol.messages import Parameters, Request, Response
+from ensemble_runtime.graph.plan import Plan
+from ensemble_runtime.graph.route import Route, route_of
+from ensemble_runtime.graph.run import Caller, Job, Run
+from ensemble_runtime.graph.stream import Emit
+from ensemble_runtime.protocol.classification import top_classes
+from ensemble_runtime.protocol.messages import GroupResponse, Parameters, Request, Response
 from ensemble_runtime.requests import failures
-from ensemble_runtime.requests.deadlines import Deadlines
-from ensemble_runtime.requests.top_classes import TopClasses
-from ensemble_runtime.servable import Answer, Call, Emit
-from ensemble_runtime.tensors import Tensors, scalar
+from ensemble_runtime.requests.linger import Linger
+from ensemble_runtime.requests.options import Options, Timeout, inputs_of, options_of, timeout_of
+from ensemble_runtime.spec.service import REQUEST
+from ensemble_runtime.tensors import Tensors, is_long
 
-log = logging.getLogger(__name__)
+# Called once, unless the caller leaves first, with an error or a response and the request's place in it.
+Reply: TypeAlias = Callable[[GroupResponse | ServingError, int], None]
 
-_OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
-_SECONDS_BETWEEN_LOGS = 0.1
-_SECONDS_WITHOUT_BUNDLES = 10
+_GROUP_ROWS = 32  # or the largest `maxBatchSize`, if that is more
+
+
+@dataclass(slots=True, eq=False)
+class Pending(Caller):
+    """A request that has been submitted."""
+
+    inputs: Tensors | None  # until its group starts
+    timeout: Timeout
+    reply: Reply
+
+    def leave(self) -> None:
+        self.inputs = None
+        if self.run:
+            self.run.leave(self)
 
 
 @dataclass(slots=True)
-class Exchange:
-    """A request that has begun."""
-
-    request: Request
-    call: Call
-    answer: Answer
-    started: float
-    timeout: float | None  # the transport's
+class _Group:
+    options: Options
+    rows_each: int
+    capacity: int  # in requests
+    opened: int  # how many requests the endpoint had had by then
+    callers: list[Pending]
+    emit: Emit | None = None
 
 
 class Endpoint:
-    def __init__(self, name: str, graph: Graph, revision: str, timeout: float, door: bool) -> None:
-        self.name, self.graph, self.signature = name, graph, graph.signature
-        self.keeps_rows = keeps_rows(graph.plan)
-        self._servable = with_door(graph) if door else graph
-        self._timeout, self._loop = timeout, asyncio.get_running_loop()
-        self._parameters: Parameters = {"revision": revision}
-        self._scalars = [tensor for tensor in self.signature.inputs if not tensor.shape]
-        self._outputs = {tensor.name: tensor for tensor in self.signature.outputs}
-        self._counts = {outcome: metrics.REQUESTS.labels(name, outcome) for outcome in _OUTCOMES}
-        self._seconds = metrics.REQUEST_SECONDS.labels(name)
-        self._deadlines = Deadlines()
-        self._next_log = 0.0
-        self._rows_first = {tensor.name for tensor in self.signature.inputs if tensor.batch_axis == 0}
-        # A trace follows one request.
-        self._queues = [] if tracing.is_on() else queues_of_bundles(graph, self._servable)
-        self._bundles_from = 0.0
-        takes_strings = any(tensor.datatype == "BYTES" for tensor in self.signature.inputs)
+    def __init__(self, name: str, plan: Plan, revision: str, timeout: float) -> None:
+        models = [node.model for node in plan.nodes if isinstance(node, ModelNode)]
+        takes_strings = any(tensor.datatype == "BYTES" for tensor in plan.signature.inputs)
+        self.name = name
+        self.plan = plan
+        self.signature = plan.signature
+        self.keeps_rows = keeps_rows(plan)
+        self.max_rows = max((model.max_rows for model in models), default=1)
         self.long_bytes = limits.LONG_STRINGS_BYTES if takes_strings else limits.LONG_BYTES
-        models = [node.model for node in graph.plan.nodes if isinstance(node, ModelNode)]
-        self._delays = any(isinstance(model, Batcher) and model.policy.delay for model in models)
+        self._loop = asyncio.get_running_loop()
+        self._parameters: Parameters = {"revision": revision}
+        self._delays = any(model.policy.delay for model in models)
+        self._default_options = Options()
+        self._default_timeout = Timeout(timeout, "`spec.timeout`")
+        self._layouts = rows.Layouts(self.signature)
+        self._route = lru_cache(256)(partial(route_of, plan))
+        self._groups: dict[Hashable, _Group] = {}  # those that have not started, oldest first
+        self._arrivals = 0
+        self._is_gathering = False
+        self._linger = Linger(self._start_groups)
 
-    async def infer(
-        self, request: Request, headers: Mapping[str, str], timeout: float | None = None
-    ) -> Response:
-        exchange = self.begin(request, headers, timeout)
+    def submit(self, request: Request, reply: Reply, span: Any = None) -> Pending:
+        """Serve a request with no task and no future. An invalid one is refused by an exception.
+
+        `reply` may be called before this returns.
+        """
+        caller = self._add(request, reply, span)
+        if self._groups and not self._is_gathering:
+            self._is_gathering = True
+            self._loop.call_soon(self._gather, self._arrivals, False)
+        return caller
+
+    async def infer(self, request: Request, span: Any = None) -> Response:
+        answer: asyncio.Future[Response] = self._loop.create_future()
+        caller = self.submit(request, partial(_set_response, answer, request), span)
         try:
-            return self.response(exchange, await exchange.answer)
-        except ServingError as error:
-            raise self.explained(exchange, as_serving_error(error)) from None
+            return await answer
         finally:
-            self.end(exchange)
+            caller.leave()
+            del answer, caller  # or an error, through its traceback, would keep itself and the request alive
+
+    async def infer_lingering(self, request: Request, span: Any, seconds: float | None) -> Response:
+        """`infer` for gRPC, whose calls arrive one at a time and may have so many `seconds` left."""
+        answer: asyncio.Future[Response] = self._loop.create_future()
+        caller = self._add(request, partial(_set_response, answer, request), span, seconds)
+        self._linger.call_began()
+        try:
+            return await answer
+        finally:
+            self._linger.call_ended()
+            caller.leave()
+            del answer, caller
 
     async def stream(
-        self, request: Request, headers: Mapping[str, str], timeout: float | None = None
+        self, request: Request, span: Any = None, seconds: float | None = None
     ) -> AsyncGenerator[tuple[Response, bool]]:
         """Slices with `row_offset`, then the other outputs, each with whether it is the last."""
-        slices: asyncio.Queue[tuple[int, Tensors] | None] = asyncio.Queue()
+        responses: asyncio.Queue[tuple[GroupResponse | ServingError, bool]] = asyncio.Queue()
 
-        async def emit(offset: int, tensors: Tensors) -> None:
-            slices.put_nowait((offset, tensors))
-            await slices.join()
+        async def emit(offset: int, outputs: Tensors) -> None:
+            parameters = {**self._parameters, "row_offset": offset}
+            responses.put_nowait((GroupResponse(self.name, outputs, parameters, is_long(outputs)), False))
+            await responses.join()
 
-        exchange = self.begin(request, headers, timeout, emit)
-        exchange.answer.add_done_callback(lambda _: slices.put_nowait(None))
+        caller = self._add(request, lambda last, _: responses.put_nowait((last, True)), span, seconds, emit)
         try:
-            while (item := await slices.get()) is not None:
-                piece = self.response(exchange, item[1])
-                piece.parameters = {**self._parameters, "row_offset": item[0]}
-                yield piece, False
-                slices.task_done()
-            last = self.response(exchange, exchange.answer.result())
-        except ServingError as error:
-            raise self.explained(exchange, as_serving_error(error)) from None
+            is_last = False
+            while not is_last:
+                response, is_last = await responses.get()
+                if isinstance(response, ServingError):
+                    raise type(response)(*response.args)
+                yield response.of_request(0, request.id), is_last
+                responses.task_done()
         finally:
-            self.end(exchange)
-        yield last, True
-
-    def begin(
-        self,
-        request: Request,
-        headers: Mapping[str, str],
-        timeout: float | None = None,
-        emit: Emit | None = None,
-        callers: int = 1,
-        earlier: Exchange | None = None,
-    ) -> Exchange:
-        """Start a request, for `end` to follow. `headers` may carry a trace; `timeout` is the transport's.
-
-        A bundle has several `callers`. Where one has failed, it is `earlier` to each of its requests.
-        """
-        started, span = time.perf_counter(), tracing.accept(self.name, headers)
-        latest = self._loop.time() + self._timeout
-        call = Call(
-            latest if timeout is None else min(latest, self._loop.time() + timeout),
-            emit=emit,
-            span=span,
-            regrouped=callers > 1,
-            callers=callers,
-        )
-        if earlier:
-            started, call.deadline = earlier.started, earlier.call.deadline
-            # Any of them may have ended a replica, whichever of the steps' errors came first.
-            call.suspect = not isinstance(earlier.answer.exception(), OverloadedError)
-            call.begun = call.suspect or earlier.call.begun
-        try:
-            if request.parameters or request.outputs is not None:
-                self._read_options(request, call)
-            top = self._top_classes(request) if request.outputs else None
-            if top and emit:
-                call.emit = top.before(emit)
-            if self.signature.broadcast_inputs:
-                request.inputs = broadcast(self.signature, request.inputs)
-            answer = (self.graph if emit else self._servable).infer(request.inputs, call)
-            if top:
-                answer = top.after(answer, call)
-        except Exception as error:
-            if callers > 1:  # each of them is begun again
-                raise
-            told = self._explained(as_serving_error(error), request, call, timeout)
-            self._record(request, told.kind, started, call)
-            raise told from None
-        self._deadlines.watch(answer, call, in_order=call.deadline == latest)
-        return Exchange(request, call, answer, started, timeout)
-
-    def end(self, exchange: Exchange) -> None:
-        """Abandon the work if it is still going on, and count the request."""
-        answer = exchange.answer
-        self._deadlines.forget(answer)
-        if answer.cancel() or answer.cancelled():
-            outcome = "cancelled"
-        elif (error := answer.exception()) is None:
-            outcome = "ok"
-        else:
-            outcome = self.explained(exchange, error).kind if isinstance(error, ServingError) else "model"
-        if exchange.call.callers == 1 or outcome in ("ok", "cancelled", "deadline"):
-            self._record(exchange.request, outcome, exchange.started, exchange.call)
-        else:  # each of them is begun again, and while the cause lasts, every bundle would be run twice
-            self._bundles_from = self._loop.time() + _SECONDS_WITHOUT_BUNDLES
-
-    def explained(self, exchange: Exchange, error: ServingError) -> ServingError:
-        """The error as its caller is to see it."""
-        if exchange.call.callers > 1 and isinstance(error, OverloadedError):
-            return error  # each of them is begun again
-        return self._explained(error, exchange.request, exchange.call, exchange.timeout)
-
-    def _explained(
-        self, error: ServingError, request: Request, call: Call, timeout: float | None
-    ) -> ServingError:
-        if not isinstance(error, OverloadedError | DeadlineError):
-            return error
-        parameter = _whole(request.parameters, "timeout") / 1e6 or None
-        limit = failures.limit_of(self._timeout, parameter, timeout)
-        return failures.explained(error, call, now=self._loop.time(), limit=limit, delays=self._delays)
-
-    def bundle_size(self, request: Request) -> int:
-        """How many requests just like this one are worth beginning as one."""
-        queues, inputs = self._queues, request.inputs
-        if not queues or self._loop.time() < self._bundles_from or not all(q.flow.is_quick for q in queues):
-            return 1
-        rows = [len(a) if a.ndim and name in self._rows_first else 0 for name, a in inputs.items()]
-        # Unequal rows may be a broadcast input, which would lose its place among the merged ones.
-        return max(min([q.max_rows for q in queues]) // rows[0], 1) if len(set(rows)) == 1 and rows[0] else 1
+            caller.leave()
 
     def fits_one_pass(self, request: Request) -> bool:
         """Whether the request is known to be too small for a stream to gain anything."""
-        if not self.keeps_rows:
-            return False
-        return all(
-            sum(request.inputs[tensor.name].shape[tensor.batch_axis :][:1]) <= self.graph.max_rows
+        return self.keeps_rows and all(
+            sum(request.inputs[tensor.name].shape[tensor.batch_axis :][:1]) <= self.max_rows
             for tensor in self.signature.inputs
             if tensor.batch_axis is not None and tensor.name in request.inputs
         )
 
-    def refused(self, error: ServingError) -> None:
-        """Count a request that a transport could not even read."""
-        self._counts[error.kind].inc()
+    def _add(
+        self,
+        request: Request,
+        reply: Reply,
+        span: Any,
+        seconds: float | None = None,
+        emit: Emit | None = None,
+    ) -> Pending:
+        """Put a request in its group, and start the group if that fills it."""
+        inputs, options, timeout = request.inputs, self._default_options, self._default_timeout
+        if request.parameters or request.outputs or seconds is not None:
+            timeout = timeout_of(request, timeout, seconds)
+            options = options_of(
+                request, self.signature, None if timeout is self._default_timeout else timeout
+            )
+            inputs = inputs_of(request, self.signature)
+        if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent
+            inputs = {name: array for name, array in inputs.items() if name in self.plan.types[REQUEST]}
+        if self.signature.broadcast_inputs:
+            inputs = rows.of_request(broadcast(self.signature, rows.stack((), inputs, 1)), 0)
+        key: tuple[Hashable, ...] = (options, emit)
+        for name, array in inputs.items():
+            key += (name, array.shape, array.dtype)
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = self._open(inputs, options, emit)
+        caller = Pending(self._loop.time() + timeout.seconds, span, None, inputs, timeout, reply)
+        group.callers.append(caller)
+        self._arrivals += 1
+        if len(group.callers) == group.capacity:
+            del self._groups[key]
+            if not self._groups:
+                self._linger.stop()
+            self._start(group)
+        return caller
 
-    def _read_options(self, request: Request, call: Call) -> None:
-        if parameters := request.parameters:
-            call.priority = _whole(parameters, "priority")
-            if microseconds := _whole(parameters, "timeout"):
-                call.deadline = min(call.deadline, self._loop.time() + microseconds / 1e6)
-            for tensor in self._scalars:
-                if tensor.name in parameters:
-                    if tensor.name in request.inputs:
-                        raise InvalidError(
-                            f"input {tensor.name!r} came as a tensor and as a parameter; give one"
-                        )
-                    request.inputs[tensor.name] = scalar(
-                        tensor.name, tensor.datatype, parameters[tensor.name]
-                    )
-        if request.outputs is not None:
-            if unknown := [name for name in request.outputs if name not in self._outputs]:
-                raise InvalidError(
-                    f"unknown output {listed(unknown)}; the outputs are {listed(self._outputs)}"
-                )
-            if list(request.outputs) != list(self._outputs):
-                call.outputs = tuple(request.outputs)
+    def _open(self, inputs: Tensors, options: Options, emit: Emit | None) -> _Group:
+        rows_each = self._layouts.of(inputs).rows  # which checks the shapes, for all that join
+        size = sum([array.nbytes for array in inputs.values()])
+        fitting = min(
+            max(self.max_rows, _GROUP_ROWS) // max(rows_each, 1), limits.GROUP_BYTES // max(size, 1)
+        )
+        return _Group(options, rows_each, 1 if emit else max(fitting, 1), self._arrivals, [], emit)
 
-    def response(self, exchange: Exchange, outputs: Tensors) -> Response:
-        request, call, parameters = exchange.request, exchange.call, self._parameters
-        if call.missing:
-            parameters = {**parameters, "missing_members": ",".join(sorted(call.missing))}
-        if call.outputs is not None:
-            outputs = {name: outputs[name] for name in call.outputs if name in outputs}
-        return Response(self.name, outputs, parameters, request.id)
+    def _gather(self, seen: int, was_quiet: bool) -> None:
+        """Let the loop read more requests, until two turns bring none or a full group's worth has come.
 
-    def _top_classes(self, request: Request) -> TopClasses | None:
-        counts = [
-            (self._outputs[name], count)
-            for name, own in (request.outputs or {}).items()
-            if (count := _whole(own, "classification"))
-        ]
-        return TopClasses(counts) if counts else None
+        One quiet turn is too few: it may be the one that sends answers, whose callers then come back.
+        """
+        oldest = next(iter(self._groups.values()), None)
+        is_quiet = self._arrivals == seen
+        has_room = oldest is not None and self._arrivals - oldest.opened < max(self.max_rows, _GROUP_ROWS)
+        if has_room and not (is_quiet and was_quiet):
+            self._loop.call_soon(self._gather, self._arrivals, is_quiet)
+        else:
+            self._is_gathering = False
+            self._start_groups()
 
-    def _record(self, request: Request, outcome: str, started: float, call: Call) -> None:
-        now, span = time.perf_counter(), call.span
-        self._counts[outcome].inc(call.callers)
-        self._seconds.observe(now - started, call.callers)
-        if span is not None:
-            span.set_attribute("ensemble.request.id", (request.id or "")[:128])
-            tracing.end(span, outcome)
-        # Only the kind of an error is logged: its text may quote the caller's data.
-        if outcome not in ("ok", "cancelled", "invalid") and now >= self._next_log:
-            self._next_log = now + _SECONDS_BETWEEN_LOGS
-            fields = {"model": self.name, "outcome": outcome, "request_id": (request.id or "")[:128]}
-            log.warning("a request failed", extra={"fields": fields | tracing.log_fields(span)})
+    def _start_groups(self) -> None:
+        self._linger.stop()
+        groups, self._groups = self._groups, {}
+        for group in groups.values():
+            self._start(group)
+
+    def _start(self, group: _Group) -> None:
+        route = self._route(group.options.outputs)
+        callers = self._admitted(
+            group, route, [caller for caller in group.callers if caller.inputs is not None]
+        )
+        if not callers:
+            return
+        each = [caller.inputs for caller in callers if caller.inputs is not None]
+        for caller in callers:
+            caller.inputs = None
+        if len(each) == 1:
+            inputs = rows.stack((), each[0], 1)
+        else:
+            inputs = {name: np.concatenate([own[name][None] for own in each]) for name in each[0]}
+        classify, emit = None, group.emit
+        if group.options.classes:
+            types = {tensor.name: tensor for tensor in self.signature.outputs}
+            classify = partial(top_classes, [(types[name], count) for name, count in group.options.classes])
+            emit = emit and partial(_emit_classified, emit, classify)
+        job = Job(route, tuple(inputs), group.options.priority, self._finish, classify, emit)
+        Run(job, callers).start(inputs)
+
+    def _admitted(self, group: _Group, route: Route, callers: list[Pending]) -> list[Pending]:
+        """Refuse those that a queue further on would refuse, before any model has worked for them."""
+        for step, batcher, same_rows, step_seconds in route.queues:
+            if not callers or not group.rows_each:
+                break
+            count = group.rows_each if same_rows else 1
+            if group.emit:  # a stream queues a slice at a time
+                count = min(count, batcher.max_rows)
+            seconds = min(callers[-1].deadline - self._loop.time(), step_seconds)
+            admitted, refusal = batcher.admit(len(callers), count, group.options.priority, seconds)
+            if refusal:
+                for caller in callers[admitted:]:
+                    self._fail(caller, refusal.within(f"step {step!r}"), begun=False)
+                callers = callers[:admitted]
+        return callers
+
+    def _finish(self, run: Run[Pending], result: Tensors | ServingError) -> None:
+        if isinstance(result, ServingError):
+            for caller in run.callers:
+                self._fail(caller, result, begun=run.steps_begun > 0, late_step=run.late_step)
+            return
+        parameters = self._parameters
+        if run.missing:
+            parameters = {**parameters, "missing_members": ",".join(sorted(run.missing))}
+        response = GroupResponse(self.name, result, parameters, is_long(result))
+        for place, caller in enumerate(run.callers):
+            caller.run = None
+            caller.reply(response, place)
+
+    def _fail(self, caller: Pending, error: ServingError, begun: bool, late_step: str = "") -> None:
+        caller.run = None
+        told = failures.explained(
+            error,
+            begun=begun,
+            timeout=caller.timeout,
+            seconds_left=caller.deadline - self._loop.time(),
+            late_step=late_step,
+            delays=self._delays,
+        )
+        caller.reply(told, 0)
 
 
-def _whole(parameters: Parameters, name: str) -> int:
-    value = parameters.get(name, 0)
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise InvalidError(f"parameter {name!r}: expected a whole number of 0 or more, but got {value!r:.80}")
-    return value
+def _set_response(
+    answer: asyncio.Future[Response], request: Request, response: GroupResponse | ServingError, place: int
+) -> None:
+    if answer.cancelled():
+        return
+    if isinstance(response, ServingError):
+        answer.set_exception(response)
+    else:
+        answer.set_result(response.of_request(place, request.id))
+
+
+async def _emit_classified(
+    emit: Emit, classify: Callable[[Tensors], Any], offset: int, outputs: Tensors
+) -> None:
+    await emit(offset, await classify(outputs))

@@ -11,39 +11,34 @@ from ensemble_runtime.errors import (
     TooLateError,
     UnavailableError,
 )
-from ensemble_runtime.servable import Call
+from ensemble_runtime.requests.options import Timeout
 
 _BEGUN = "and part of the request may have been computed"
 _CAPACITY = "more `replicas` or `instances`, or a larger `batching.maxBatchSize`"
 _TIMER_SECONDS = 0.005  # the event loop's timers may ring a little early
 
 
-def explained(error: ServingError, call: Call, now: float, limit: str, delays: bool) -> ServingError:
-    """`limit` names the setting that gave the call its deadline. `delays` is for `maxQueueDelay`."""
-    if isinstance(error, OverloadedError) and not call.begun:
+def explained(
+    error: ServingError, *, begun: bool, timeout: Timeout, seconds_left: float, late_step: str, delays: bool
+) -> ServingError:
+    """A new error for one caller. `delays` says that a model of the graph has a `maxQueueDelay`."""
+    if isinstance(error, OverloadedError) and not begun:
         return OverloadedError(f"{error}; try again shortly")
     if isinstance(error, OverloadedError) and not isinstance(error, TooLateError):
         return UnavailableError(
             f"{error}, {_BEGUN}. Try again shortly, raise `batching.maxQueuedRows`, "
             f"or give the model {_CAPACITY}"
         )
-    expired = now >= call.deadline - _TIMER_SECONDS
-    if call.late_step and not expired:
-        limit = f"the `timeout` of step {call.late_step!r}"
-    elif not expired and not isinstance(error, TooLateError):
-        return error  # the deadline was that of a remote model's server
+    if not isinstance(error, DeadlineError | TooLateError):
+        return type(error)(*error.args)
+    has_expired = seconds_left <= _TIMER_SECONDS
+    if late_step and not has_expired:
+        setting = f"the `timeout` of step {late_step!r}"
+    elif has_expired or isinstance(error, TooLateError):
+        setting = f"{timeout.setting} (now {timeout.seconds:.3g}s)"
+    else:
+        return DeadlineError(*error.args)  # the deadline was that of a remote model's server
     if delays:
-        limit += ", lower `batching.maxQueueDelay`"
+        setting += ", lower `batching.maxQueueDelay`"
     cause = f"{error}, {_BEGUN}" if isinstance(error, TooLateError) else str(error)
-    return DeadlineError(f"{cause}. Raise {limit}, send fewer rows, or give the model {_CAPACITY}")
-
-
-def limit_of(spec_seconds: float, parameter_seconds: float | None, grpc_seconds: float | None) -> str:
-    """The setting that ends a request first."""
-    limits = {
-        "`spec.timeout`": spec_seconds,
-        "the request's `timeout` parameter": parameter_seconds,
-        "the gRPC call's deadline": grpc_seconds,
-    }
-    seconds, name = min((seconds, name) for name, seconds in limits.items() if seconds is not None)
-    return f"{name} (now {seconds:.3g}s)"
+    return DeadlineError(f"{cause}. Raise {setting}, send fewer rows, or give the model {_CAPACITY}")

@@ -17,14 +17,11 @@ class Keys:
     """With no folder, every caller is let in. With a folder that holds no key, none is."""
 
     def __init__(self, folder: str | None) -> None:
+        self.required = bool(folder)
         self._folder = Path(folder) if folder else None
         self._keys: dict[bytes, str] = {}  # by digest, so that the time of a look-up tells nothing of a key
         self._refused: set[Path] = set()
         self._stale_at = 0.0
-
-    @property
-    def required(self) -> bool:
-        return self._folder is not None
 
     def check(self, authorization: str | None) -> None:
         if not self.accepts(authorization):

@@ -108,20 +108,20 @@ async def _interrupted(signals: asyncio.Queue[int]) -> None:
 async def _drain(
     pod: Pod, ports: contextlib.AsyncExitStack, finishers: list[Callable[[], Awaitable[None]]], linger: bool
 ) -> None:
-    pod.activity.draining = True
+    pod.admission.draining = True
     pod.stopping.set()
     if not pod.started.is_set():
         return
     log.info("draining")
-    if pod.host:
-        pod.host.drain()
+    if pod.link_server:
+        pod.link_server.drain()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(LINGER_SECONDS if linger else 0):
-            await pod.activity.quiet(LOCAL_QUIET_SECONDS if pod.config.local else QUIET_SECONDS)
+            await pod.admission.quiet(LOCAL_QUIET_SECONDS if pod.config.local else QUIET_SECONDS)
     await ports.aclose()
     for finish in finishers:
         await finish()
     # Every request ends by its deadline, and a model pod's calls carry the router's.
-    await pod.activity.finished()
-    if pod.host:
-        await pod.host.flushed()
+    await pod.admission.finished()
+    if pod.link_server:
+        await pod.link_server.flushed()

@@ -10,7 +10,6 @@ import aiohttp
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
-from ensemble_runtime.graph.graph import Graph
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
 from ensemble_runtime.link import frames
@@ -19,10 +18,9 @@ from ensemble_runtime.link.pool import LinkedModel, Pool
 from ensemble_runtime.link.server import LinkServer
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.protocol.rest import VERSION
-from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.requests.keys import Keys
-from ensemble_runtime.servable import Servable
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.model import Batching
 from ensemble_runtime.spec.placement import PodConfig
@@ -39,25 +37,28 @@ LOCAL_KEY_GRACE_SECONDS = 4
 
 class Pod:
     def __init__(self, config: PodConfig) -> None:
-        self.config, self.keys, self.activity = config, Keys(config.keys), Activity()
+        self.config = config
+        self.keys = Keys(config.keys)
         self.timeout = seconds((config.spec or Spec()).timeout)
         spec = config.spec
         self._alone = [m.name for m in spec.models if m.expose] if spec else [m.name for m in config.models]
         self.names = [config.service, *self._alone] if spec else self._alone
+        self.admission = Admission(self.keys, self.names)
         self.endpoints: dict[str, Endpoint] = {}
-        self.host: LinkServer | None = None  # a model pod's end of the links, once its models are loaded
+        self.link_server: LinkServer | None = (
+            None  # a model pod's end of the links, once its models are loaded
+        )
         self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
         self.started = asyncio.Event()  # it can answer, and counts as able to from then on
         self.stopping = asyncio.Event()  # set when it begins to drain
-        self._models: dict[str, Servable] = {}
-        self._remotes: dict[str, Servable] = {}  # by step
+        self._models: dict[str, Batcher] = {}
+        self._remotes: dict[str, Batcher] = {}  # by step
         self._changed = asyncio.Event()
-        metrics.BYTES_IN_FLIGHT.set_function(lambda: self.activity.bytes)
 
     @property
     def ready(self) -> bool:
-        return self.started.is_set() and not self.activity.draining
+        return self.started.is_set() and not self.admission.draining
 
     def endpoint(self, name: str, version: str | None = None) -> Endpoint:
         if name not in self.names or version not in (None, "", VERSION):
@@ -89,15 +90,11 @@ class Pod:
                     self._assemble()
                 except LoadError as error:
                     # Ending is how a new revision shows that it is broken, and so far costs nobody anything.
-                    if not (self.started.is_set() and self._has_callers()):
+                    if not (self.started.is_set() and self.admission.has_had_requests):
                         raise
                     metrics.WHOLE.labels(self.config.service).set(0)
                     log.error("serving on without a model that has arrived and does not fit: %s", error)
                 await self._changed.wait()
-
-    def _has_callers(self) -> bool:
-        counts = [sample for family in metrics.REQUESTS.collect() for sample in family.samples]
-        return any(count.value for count in counts if count.labels["model"] in self.names)
 
     async def _load(self) -> None:
         config = self.config
@@ -108,10 +105,8 @@ class Pod:
         runners = await load_models(config)
         self.notes |= {name: runner.note for name, runner in runners.items() if runner.note}
         for model in config.models:
-            # In a model pod nothing waits for company: the router has done that already.
-            self._models[model.name] = Batcher(
-                model.name, runners[model.name], _policy(model.batching, bool(config.spec))
-            )
+            policy = _policy(model.batching, is_second_queue=not config.spec)
+            self._models[model.name] = Batcher(model.name, runners[model.name], policy)
             if config.spec:
                 metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
@@ -121,11 +116,14 @@ class Pod:
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
             grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS
-            self.host = LinkServer(hello, self._models, self.activity, self.keys, key_grace_seconds=grace)
+            self.link_server = LinkServer(
+                hello, self._models, self.admission, self.keys, key_grace_seconds=grace
+            )
 
     async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
         assert step.remote
-        self._remotes[step.name] = await reach(session, step.remote)
+        model = await reach(session, step.remote)
+        self._remotes[step.name] = Batcher(f"remote/{step.name}", model, Policy())
         self._changed.set()
 
     def _assemble(self) -> None:
@@ -135,8 +133,8 @@ class Pod:
         for pool in self.pools:
             self.notes |= pool.notes
             for name in pool.offers:
-                policy = _policy(batching[name], True)
-                models[name] = Batcher(name, LinkedModel(name, pool), policy, ahead=True)
+                policy = _policy(batching[name], is_second_queue=False)
+                models[name] = Batcher(name, LinkedModel(name, pool), policy, linked=True)
         # On a laptop every member is about to arrive, and a first answer without one would only confuse.
         if self.config.local and models.keys() < batching.keys():
             return
@@ -153,12 +151,12 @@ class Pod:
             self.started.set()
 
     def _publish(
-        self, name: str, steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Servable]
+        self, name: str, steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Batcher]
     ) -> None:
         if plan := plan_graph(steps, outputs, models):
-            door = self.config.spec is not None and name == self.config.service
-            self.endpoints[name] = Endpoint(name, Graph(plan), self.config.revision, self.timeout, door)
-            if door:  # the operator waits for this before it moves traffic to a graph with a quorum
+            self.endpoints[name] = Endpoint(name, plan, self.config.revision, self.timeout)
+            if self.config.spec and name == self.config.service:
+                # The operator waits for this before it moves traffic to a graph with a quorum.
                 metrics.WHOLE.labels(name).set(plan.whole)
 
     def _waiting_for(self) -> str:
@@ -173,6 +171,7 @@ class Pod:
         return f"waiting for {listed(names)}"
 
 
-def _policy(batching: Batching, waits: bool) -> Policy:
-    delay = seconds(batching.max_queue_delay) if waits else 0.0
-    return Policy(delay, tuple(batching.preferred_batch_sizes), batching.max_queued_rows)
+def _policy(batching: Batching, is_second_queue: bool) -> Policy:
+    """A model's pod does not wait for more rows, because the router has done that already."""
+    delay = 0.0 if is_second_queue else seconds(batching.max_queue_delay)
+    return Policy(delay, tuple(batching.preferred_batch_sizes), batching.max_queued_rows, is_second_queue)

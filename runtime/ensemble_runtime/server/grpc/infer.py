@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, Self, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias
 
 import grpc
 
@@ -18,15 +19,15 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.protocol import protobuf
 from ensemble_runtime.protocol.messages import Request, Response
+from ensemble_runtime.requests.admission import Ticket, off_loop
 from ensemble_runtime.requests.endpoint import Endpoint
-from ensemble_runtime.server.grpc.company import Company
 from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.tensors import is_long
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, bytes]"
 Headers: TypeAlias = dict[str, Any]
 
 _STREAM_REQUESTS = 256  # in flight on one stream; the next is not read until one has been answered
-_SMALL_BYTES = 2**14  # a larger message is worth a pass of its own
 _ERROR_BYTES = 2000  # it travels in a header, and clients drop a call whose headers pass 8 KiB
 
 
@@ -49,16 +50,14 @@ class Inference:
     def __init__(self, pod: Pod) -> None:
         self._pod = pod
         self._patience = max(pod.timeout + 1, limits.BODY_STALL_SECONDS)  # with a caller, for one message
-        self._company = Company()
         self._readers: set[asyncio.Task[None]] = set()
 
     async def unary(self, context: Context, headers: Headers) -> bytes:
-        with _Admission(self._pod, self._company) as admission:
-            self._pod.activity.check_room(limits.REQUEST_OVERHEAD_BYTES)
-            endpoint, request = await admission.admit(await read(context, self._patience))
-            response = await endpoint.infer(request, headers, context.time_remaining())
-            if response.is_long():
-                return await asyncio.to_thread(protobuf.encode_response, response)
+        with self._pod.admission.admit(headers) as ticket:
+            endpoint, request = await self._decode(ticket, await read(context, self._patience))
+            response = await endpoint.infer_lingering(request, ticket.span, context.time_remaining())
+            if is_long(response.outputs):
+                return await off_loop(protobuf.encode_response, response)
             return protobuf.encode_response(response)
 
     async def stream(self, context: Context, headers: Headers) -> None:
@@ -110,73 +109,47 @@ class Inference:
                 await earlier
             async with asyncio.timeout(self._patience):
                 # Encoded only now, so that no copy waits for its turn.
-                await context.write(await asyncio.to_thread(encode, *parts) if long else encode(*parts))
+                await context.write(await off_loop(encode, *parts) if long else encode(*parts))
 
-        with _Admission(self._pod, self._company) as admission:
+        with self._pod.admission.admit(headers) as ticket:
             try:
-                responses = _responses(*await admission.admit(data), headers, context)
+                responses = _responses(*await self._decode(ticket, data), ticket, context)
                 async with contextlib.aclosing(responses):
                     async for response, last in responses:
-                        await write(protobuf.encode_streamed, response, last, long=response.is_long())
+                        await write(protobuf.encode_streamed, response, last, long=is_long(response.outputs))
             except (TimeoutError, grpc.aio.BaseError):
-                raise  # the caller has stopped reading, or has gone
+                ticket.close("cancelled")  # the caller has stopped reading, or has gone
+                raise
             except Exception as error:
-                await write(protobuf.encode_streamed_error, text_of(as_serving_error(error)), admission.id)
+                told = as_serving_error(error)
+                ticket.close(told.kind)
+                await write(protobuf.encode_streamed_error, text_of(told), ticket.id or "")
 
-
-class _Admission:
-    """One request's share of what the pod has in flight."""
-
-    def __init__(self, pod: Pod, company: Company) -> None:
-        self._pod, self._company, self._charged, self.id = pod, company, 0, ""
-
-    def __enter__(self) -> Self:
-        self._pod.activity.begin()
-        self._company.in_flight += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pod.activity.end(self._charged)
-        self._company.in_flight -= 1
-
-    async def admit(self, data: bytes) -> tuple[Endpoint, Request]:
+    async def _decode(self, ticket: Ticket, data: bytes) -> tuple[Endpoint, Request]:
         # A long message would hold up the loop, and is refused before it is parsed. A short one is parsed
         # first, so that a refusal on a stream can say which request it is for.
-        activity, long = self._pod.activity, len(data) > limits.LONG_BYTES
-        size = len(data) + limits.REQUEST_OVERHEAD_BYTES
-        if long:
-            activity.check_room(size)
-        elif len(data) <= _SMALL_BYTES:
-            await self._company.gathered()
-        envelope = (
-            await asyncio.to_thread(protobuf.open_request, data) if long else protobuf.open_request(data)
-        )
-        self.id = envelope.head.id
-        endpoint = self._pod.endpoint(envelope.head.model_name, envelope.head.model_version)
-        try:
-            activity.charge(size)
-            self._charged = size
-            decode = protobuf.decode_request
-            long = len(data) > endpoint.long_bytes
-            request = await asyncio.to_thread(decode, envelope) if long else decode(envelope)
-        except ServingError as error:
-            endpoint.refused(error)
-            raise
-        if not envelope.raw:  # a typed integer is one byte on the wire and up to eight in a tensor
-            activity.hold(grown := sum(array.nbytes for array in request.inputs.values()))
-            self._charged += grown
-        return endpoint, request
+        if len(data) > limits.LONG_BYTES:
+            ticket.charge(len(data))
+            envelope = await off_loop(protobuf.open_request, data)
+        else:
+            envelope = protobuf.open_request(data)
+        ticket.id = envelope.head.id
+        ticket.model = envelope.head.model_name
+        endpoint = self._pod.endpoint(ticket.model, envelope.head.model_version)
+        if len(data) <= limits.LONG_BYTES:
+            ticket.charge(len(data))
+        return endpoint, await ticket.decode(partial(protobuf.decode_request, envelope), endpoint.long_bytes)
 
 
 async def _responses(
-    endpoint: Endpoint, request: Request, headers: Headers, context: Context
+    endpoint: Endpoint, request: Request, ticket: Ticket, context: Context
 ) -> AsyncGenerator[tuple[Response, bool]]:
     """Triton's clients count on one message for a request that fits in a batch."""
     if endpoint.fits_one_pass(request):
-        response = await endpoint.infer(request, headers, context.time_remaining())
+        response = await endpoint.infer_lingering(request, ticket.span, context.time_remaining())
         response.parameters = {**response.parameters, "row_offset": 0}
         yield response, True
         return
-    async with contextlib.aclosing(endpoint.stream(request, headers, context.time_remaining())) as slices:
+    async with contextlib.aclosing(endpoint.stream(request, ticket.span, context.time_remaining())) as slices:
         async for item in slices:
             yield item

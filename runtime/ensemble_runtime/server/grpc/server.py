@@ -85,7 +85,7 @@ def _handler(pod: Pod, method: Method, keyed: bool = True) -> Any:
     """Check the key, run the method, and turn an error into a status."""
 
     async def handle(_: object, context: Context) -> Any:
-        wanted = pod.keys.required or tracing.is_on()
+        wanted = pod.keys.required or tracing.enabled
         headers: Headers = dict(context.invocation_metadata() or ()) if wanted else {}
         try:
             if keyed:
@@ -122,7 +122,8 @@ def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler
         return {"ready": False}
 
     methods = {
-        "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, inference.unary)),
+        # Admission checks this one's key, and counts its refusal.
+        "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, inference.unary, keyed=False)),
         "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(_handler(pod, inference.stream)),
         "ServerLive": probe("ServerLive", lambda: {"live": True}),
         "ServerReady": probe("ServerReady", lambda: {"ready": pod.ready}),

@@ -1,11 +1,10 @@
-"""Who may call: bearer keys, and the checks that keep a web page from using its visitor's local server."""
+"""The checks that keep a web page from using its visitor's local server."""
 
 import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from ensemble_runtime.errors import ForbiddenError
-from ensemble_runtime.requests.keys import Keys
 
 
 def is_loopback(host: str | None) -> bool:
@@ -16,13 +15,9 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Access:
-    def __init__(self, keys: Keys, host: str | None) -> None:
-        self._keys, self._loopback = keys, is_loopback(host)
+    def __init__(self, host: str | None) -> None:
+        self._loopback = is_loopback(host)
         self._known_host: str | None = None
-
-    def check(self, headers: Mapping[str, str]) -> None:
-        self.check_caller(headers)
-        self.check_key(headers)
 
     def check_caller(self, headers: Mapping[str, str]) -> None:
         """For every route, the open ones too."""
@@ -35,10 +30,6 @@ class Access:
         origin = headers.get("origin")
         if origin is not None and not _is_same_origin(origin, headers):
             raise ForbiddenError("a web page of another origin may not call this server")
-
-    def check_key(self, headers: Mapping[str, str]) -> None:
-        if self._keys.required:
-            self._keys.check(headers.get("authorization"))
 
 
 def _is_same_origin(origin: str, headers: Mapping[str, str]) -> bool:

@@ -7,17 +7,17 @@ real-valued tensors, which hardly shrink. Masks, sparse tensors and text shrink 
 import asyncio
 import zlib
 
-_LEAST_BYTES = 4096
+LEAST_BYTES = 4096
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _SAMPLES, _SAMPLE_BYTES, _LEAST_RATIO = 4, 1024, 3
 
 
-def is_wanted(body: bytes, accepted: str) -> bool:
-    return len(body) >= _LEAST_BYTES and accepted.strip().lower() in _WINDOW_BITS
+def is_accepted(accepted: str) -> bool:
+    return accepted.strip().lower() in _WINDOW_BITS
 
 
 async def compressed(body: bytes, headers: dict[str, str], accepted: str) -> tuple[bytes, dict[str, str]]:
-    if is_wanted(body, accepted):
+    if len(body) >= LEAST_BYTES and is_accepted(accepted):
         coding = accepted.strip().lower()
         sample = b"".join(body[at : at + _SAMPLE_BYTES] for at in range(0, len(body), len(body) // _SAMPLES))
         if len(zlib.compress(sample, 1)) * _LEAST_RATIO <= len(sample):

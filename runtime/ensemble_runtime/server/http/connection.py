@@ -1,4 +1,4 @@
-"""An HTTP connection: whether the fast lane or aiohttp reads it, and when it ends.
+"""An HTTP connection: whether the fast path or aiohttp reads it, and when it ends.
 
 All use of aiohttp's undocumented parts is in this file.
 
@@ -18,8 +18,8 @@ from aiohttp.streams import EMPTY_PAYLOAD, StreamReader
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.requests.admission import Activity
-from ensemble_runtime.server.http.fast_path import Connection, Lane
+from ensemble_runtime.requests.admission import Admission
+from ensemble_runtime.server.http.fast_path import Connection, FastPath
 from ensemble_runtime.server.http.framing import RequestCounter
 from ensemble_runtime.server.http.half_close import HalfClosedTransport
 
@@ -28,20 +28,22 @@ _HALF_CLOSED_POLL_SECONDS = 0.05
 
 
 class _Connection(web.RequestHandler):
-    def __init__(self, server: "Server", activity: Activity) -> None:
+    def __init__(self, server: "Server", admission: Admission) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=2**30,  # it cannot see the lane's requests; the sweep ends idle connections
+            keepalive_timeout=2
+            ** 30,  # it cannot see the fast path's requests; the sweep ends idle connections
             auto_decompress=False,  # it would inflate even a body that has been refused, and never yield
         )
-        self._server, self._activity = server, activity
-        self._lane: Lane | None = server.lane(self)  # None once the connection is lost
+        self._server = server
+        self._admission = admission
+        self._fast_path: FastPath | None = server.fast_path(self)  # None once the connection is lost
         self._handed_over: RequestCounter | None = None  # while aiohttp has the connection
         self._half_closed: HalfClosedTransport | None = None
         self._writer: Any = None  # of aiohttp's latest response
-        self._queued = b""  # came while the lane was answering
+        self._queued = b""  # came while the fast path was answering
         self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
         self.handling = self._in_head = False
         self.waited = 0  # sweeps since its latest request came or was answered
@@ -57,16 +59,18 @@ class _Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         self._server.open.pop(self, None)
         self._let_go()
-        if self._lane:
-            self._lane.abandon()
-        self._lane = None
+        if self._fast_path:
+            self._fast_path.abandon()
+        self._fast_path = None
         self._writer = None
         self._hand_back()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        lane = self._lane
-        if lane is None or not data:  # aiohttp calls this with no data, to go on with what it has buffered
+        fast_path = self._fast_path
+        if (
+            fast_path is None or not data
+        ):  # aiohttp calls this with no data, to go on with what it has buffered
             super().data_received(data)
             return
         if self._handed_over:
@@ -75,15 +79,15 @@ class _Connection(web.RequestHandler):
                 self.hand_over(data)
                 return
             self._hand_back()
-        if lane.pending:  # pipelined, so it must wait its turn
+        if fast_path.ticket:  # pipelined, so it must wait its turn
             self._queued += data
             self._wire.pause_reading()
         elif self._held:  # aiohttp knows how to wait for a caller who does not read
-            lane.raw += data
-            lane.leave()
+            fast_path.raw += data
+            fast_path.leave()
         else:
-            self.waited = self.waited if lane.raw else 0
-            lane.feed(data)
+            self.waited = self.waited if fast_path.raw else 0
+            fast_path.feed(data)
 
     def hand_over(self, data: bytes) -> None:
         if self._handed_over is None:
@@ -142,9 +146,9 @@ class _Connection(web.RequestHandler):
     @property
     def _owes_answer(self) -> bool:
         """Whether a request has arrived whole and has not been answered."""
-        in_lane = self._lane is not None and self._lane.pending is not None
+        is_fast = self._fast_path is not None and self._fast_path.ticket is not None
         queued = any(body.is_eof() for _, body in self._messages)
-        return in_lane or queued or (self.handling and self.body.is_eof())
+        return is_fast or queued or (self.handling and self.body.is_eof())
 
     def _watch_half_closed(self, transport: HalfClosedTransport) -> None:
         if transport.is_closing():
@@ -162,8 +166,7 @@ class _Connection(web.RequestHandler):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._held = self._unsent = self._wire.get_write_buffer_size()
-        self._activity.hold(self._held)
-        self._activity.begin()  # so that a draining pod waits for it
+        self._admission.hold(self._held)
 
     def resume_writing(self) -> None:
         self._let_go()
@@ -171,20 +174,20 @@ class _Connection(web.RequestHandler):
 
     def _let_go(self) -> None:
         if self._held:
-            self._activity.end(self._held)
+            self._admission.release(self._held)
             self._moved += self._unsent
             self._held = self._unsent = 0
 
     @property
     def computing(self) -> bool:
         """Whether it waits for us, and not we for it."""
-        in_lane = self._lane is not None and self._lane.pending is not None
-        return in_lane or (self.handling and self.body.is_eof() and not self._held)
+        is_fast = self._fast_path is not None and self._fast_path.ticket is not None
+        return is_fast or (self.handling and self.body.is_eof() and not self._held)
 
     def sweep(self, crowded: bool) -> None:
         self.waited += 1
-        if self._lane and self._lane.raw and self.waited > 1:
-            self._lane.leave()  # a request that is slow to arrive
+        if self._fast_path and self._fast_path.raw and self.waited > 1:
+            self._fast_path.leave()  # a request that is slow to arrive
         moved, self._moved = self._moved, 0
         if self._held:
             unsent = self._wire.get_write_buffer_size()
@@ -215,16 +218,17 @@ class Server(web.Server):
     def __init__(
         self,
         handler: Callable[[web.BaseRequest], Awaitable[web.StreamResponse]],
-        activity: Activity,
-        lane: Callable[[Connection], Lane],
+        admission: Admission,
+        fast_path: Callable[[Connection], FastPath],
     ) -> None:
         super().__init__(handler, request_factory=self._request, handler_cancellation=True)
-        self._activity, self.lane = activity, lane
+        self._admission = admission
+        self.fast_path = fast_path
         self.open: dict[_Connection, None] = {}
         self._sweep()
 
     def __call__(self) -> web.RequestHandler:
-        return _Connection(self, self._activity)
+        return _Connection(self, self._admission)
 
     def _request(self, message: Any, body: Any, connection: Any, writer: Any, task: Any) -> web.BaseRequest:
         connection.begin(body, writer)
@@ -242,6 +246,6 @@ class Server(web.Server):
 
     def _sweep(self) -> None:
         self._loop.call_later(1, self._sweep)
-        crowded = self._activity.crowded
+        crowded = self._admission.crowded
         for connection in list(self.open):
             connection.sweep(crowded)

@@ -1,4 +1,4 @@
-"""Counts the requests in a stream of HTTP bytes, to find a point at which the fast lane can take over."""
+"""Counts the requests in a stream of HTTP bytes, to find a point at which the fast path can take over."""
 
 import httptools
 

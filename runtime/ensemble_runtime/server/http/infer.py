@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import zlib
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import AsyncIterator
+from functools import partial
 
 import orjson
 from aiohttp import HttpVersion11, web
@@ -13,133 +12,98 @@ from aiohttp.http import HttpProcessingError
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError, as_serving_error
-from ensemble_runtime.protocol import extensions, rest, streams
+from ensemble_runtime.protocol import rest, streams
 from ensemble_runtime.protocol.messages import Request, Response
-from ensemble_runtime.requests.admission import Activity
+from ensemble_runtime.requests.admission import Admission, Ticket, off_loop
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.server.http import compression
 from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.tensors import is_long
 
-# No charset: KServe's client reads an error only under exactly this content type.
-JSON = {"Content-Type": "application/json"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _PLAIN = ("", "identity")
 _STREAMED_BYTES = 2**16
 
-T = TypeVar("T")
 
-# On the loop, a long body or answer would hold up other callers, probes and heartbeats.
-_codecs = ThreadPoolExecutor(2, "codec")
-
-
-async def infer(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> web.StreamResponse:
-    request, charged = await _receive(pod.activity, endpoint, http)
-    try:
-        response = await endpoint.infer(request, http.headers)
-        body = await _encode(response, request)
-        accepted = http.headers.get("Accept-Encoding", "")
-        data, headers = await compression.compressed(body.data, headers_of(body), accepted)
-        del response, body
+async def infer(pod: Pod, name: str, version: str | None, http: web.BaseRequest) -> web.StreamResponse:
+    with pod.admission.admit(http.headers, name) as ticket:
+        endpoint = pod.endpoint(name, version)
+        request = await _receive(pod.admission, ticket, endpoint, http)
+        response = await endpoint.infer(request, ticket.span)
+        data, headers = await encoded(response, request, http.headers.get("Accept-Encoding", ""))
+        del response
         if len(data) < _STREAMED_BYTES:
             return web.Response(body=data, headers=headers)
         # A Response would copy its body, and an idle connection would keep it until its next request.
         reply = web.StreamResponse(headers=headers)
         reply.content_length = len(data)
-        if pod.activity.draining:
+        if pod.admission.draining:
             reply.force_close()
         await reply.prepare(http)
         await reply.write(data)
         return reply
-    finally:
-        pod.activity.end(charged)
 
 
-async def infer_stream(pod: Pod, endpoint: Endpoint, http: web.BaseRequest) -> web.StreamResponse:
+async def infer_stream(pod: Pod, name: str, version: str | None, http: web.BaseRequest) -> web.StreamResponse:
     """Each event or frame is a whole response. An error before the first has its own status."""
-    request, charged = await _receive(pod.activity, endpoint, http)
     form = streams.FRAMES if streams.FRAMES in http.headers.get("Accept", "") else streams.EVENTS
     # Without the last of these, nginx may hold the events back until the stream ends.
     headers = {"Content-Type": form, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     events = web.StreamResponse(headers=headers)
-    try:
-        async with contextlib.aclosing(endpoint.stream(request, http.headers)) as stream:
-            async for response, _ in stream:
-                event = streams.framed(await _encode(response, streams.ASKS[form]), form)
-                await events.prepare(http)
-                await events.write(event)
-    except Exception as error:
-        if not events.prepared or isinstance(error, ConnectionError):
-            raise
-        await events.write(streams.framed(streams.failure(as_serving_error(error)), form))
-    finally:
-        pod.activity.end(charged)
+    with pod.admission.admit(http.headers, name) as ticket:
+        endpoint = pod.endpoint(name, version)
+        request = await _receive(pod.admission, ticket, endpoint, http)
+        try:
+            async with contextlib.aclosing(endpoint.stream(request, ticket.span)) as stream:
+                async for response, _ in stream:
+                    event = streams.framed(await _encode(response, streams.ASKS[form]), form)
+                    await events.prepare(http)
+                    await events.write(event)
+        except Exception as error:
+            if not events.prepared or isinstance(error, ConnectionError):
+                raise
+            told = as_serving_error(error)
+            ticket.close(told.kind)
+            await events.write(streams.framed(streams.failure(told), form))
     return events
 
 
-def decode(endpoint: Endpoint, body: bytes, header_length: str | None) -> Request:
-    if header_length == "0":
-        return extensions.raw_request(endpoint.signature, body)
-    return rest.decode_request(body, header_length)
+async def encoded(response: Response, request: Request, accepted: str) -> tuple[bytes, dict[str, str]]:
+    """The body and the headers of an answer, in one of the `accepted` codings if that pays."""
+    body = await _encode(response, request)
+    return await compression.compressed(body.data, body.headers, accepted)
 
 
-def off_loop(codec: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
-    return asyncio.wrap_future(_codecs.submit(codec, *arguments))
-
-
-def headers_of(body: rest.Body) -> dict[str, str]:
-    if body.header_length is None:
-        return JSON
-    return {"Content-Type": "application/octet-stream", rest.HEADER_LENGTH: str(body.header_length)}
-
-
-def failure(error: BaseException) -> tuple[int, bytes, dict[str, str]]:
+def failure(error: ServingError) -> tuple[int, bytes, dict[str, str]]:
     """The status, body and headers that tell of an error."""
-    told = as_serving_error(error)
-    return told.status, orjson.dumps({"error": str(told)}), JSON | _ERROR_HEADERS.get(told.status, {})
+    headers = rest.JSON_HEADERS | _ERROR_HEADERS.get(error.status, {})
+    return error.status, orjson.dumps({"error": str(error)}), headers
 
 
 async def _encode(response: Response, request: Request | None) -> rest.Body:
-    if response.is_long():
+    if is_long(response.outputs):
         return await off_loop(rest.encode_response, response, request)
     return rest.encode_response(response, request)
 
 
-async def _receive(activity: Activity, endpoint: Endpoint, http: web.BaseRequest) -> tuple[Request, int]:
-    """The request, and the bytes that it is charged until the caller ends it."""
-    activity.begin()
-    charged = 0
-    try:
-        body = await _read(activity, http)
-        activity.charge(len(body) + limits.REQUEST_OVERHEAD_BYTES)
-        charged = len(body) + limits.REQUEST_OVERHEAD_BYTES
-        header_length = http.headers.get(rest.HEADER_LENGTH)
-        if len(body) <= endpoint.long_bytes:
-            request = decode(endpoint, body, header_length)
-        else:
-            request = await off_loop(decode, endpoint, body, header_length)
-        if len(body) > limits.REQUEST_OVERHEAD_BYTES:
-            # `0,` is two bytes of JSON and up to eight of a tensor.
-            grown = max(sum([array.nbytes for array in request.inputs.values()]) - len(body), 0)
-            activity.hold(grown)
-            charged += grown
-        return request, charged
-    except BaseException as error:
-        activity.end(charged)
-        if isinstance(error, ServingError):
-            endpoint.refused(error)
-        raise
+async def _receive(
+    admission: Admission, ticket: Ticket, endpoint: Endpoint, http: web.BaseRequest
+) -> Request:
+    _check_size(http.content_length or 0)
+    admission.check_room(http.content_length or 0)
+    body = await _read(ticket, http)
+    decode = partial(rest.decode_request, body, http.headers.get(rest.HEADER_LENGTH), endpoint.signature)
+    return await ticket.decode(decode, endpoint.long_bytes)
 
 
-async def _read(activity: Activity, http: web.BaseRequest) -> bytes:
+async def _read(ticket: Ticket, http: web.BaseRequest) -> bytes:
     """Bytes are charged as they come, not as they are declared: promising many must not starve others.
 
-    `connections.py` ends the wait for a body that stalls.
+    `connection.py` ends the wait for a body that stalls.
     """
     encoding = http.headers.get("Content-Encoding", "").lower()
     if encoding not in (*_PLAIN, "gzip", "deflate"):
         raise InvalidError(f"Content-Encoding is {encoding!r:.40}; use gzip, deflate or none")
-    _check_size(http.content_length or 0)
-    activity.check_room(http.content_length or 0)
     waits = http.headers.get("Expect", "").lower() == "100-continue" and http.version == HttpVersion11
     if waits and http.transport:
         # Not through the request's writer, or aiohttp would take the response to have begun.
@@ -148,15 +112,14 @@ async def _read(activity: Activity, http: web.BaseRequest) -> bytes:
     size = 0
     try:
         async for chunk in http.content.iter_any() if encoding in _PLAIN else _inflated(http):
-            _check_size(size + len(chunk))
-            activity.charge(len(chunk), size)
             size += len(chunk)
+            _check_size(size)
+            ticket.charge(len(chunk))
             chunks.append(chunk)
         return b"".join(chunks)
     except (web.RequestPayloadError, HttpProcessingError, zlib.error):
         raise InvalidError("the body cannot be read: check its Content-Encoding and its length") from None
     finally:
-        activity.release(size)
         chunks.clear()  # an error's traceback keeps this frame
 
 

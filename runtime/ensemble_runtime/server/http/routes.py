@@ -1,6 +1,6 @@
 """The HTTP port: who may call, which route answers, and how an error is told.
 
-Most inference requests never come here: see `lane.py`.
+Most inference requests never come here: see `fast_path.py`.
 """
 
 import asyncio
@@ -14,15 +14,13 @@ import orjson
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError
+from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, as_serving_error
 from ensemble_runtime.link import upgrade
+from ensemble_runtime.protocol import rest
 from ensemble_runtime.requests.endpoint import Endpoint
-from ensemble_runtime.server.http import connection as connections
-from ensemble_runtime.server.http import infer as http_infer
-from ensemble_runtime.server.http import openapi
+from ensemble_runtime.server.http import connection, infer, openapi
 from ensemble_runtime.server.http.access import Access
-from ensemble_runtime.server.http.bundles import Bundler
-from ensemble_runtime.server.http.fast_path import Lane
+from ensemble_runtime.server.http.fast_path import FastPath
 from ensemble_runtime.server.http.page.routes import Page
 from ensemble_runtime.server.metadata import describe, scrape
 from ensemble_runtime.server.metadata.statistics import statistics
@@ -34,16 +32,16 @@ _MODEL_PATH = re.compile(r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=orjson.dumps(value), status=status, headers=http_infer.JSON)
+    return web.Response(body=orjson.dumps(value), status=status, headers=rest.JSON_HEADERS)
 
 
 @contextlib.asynccontextmanager
 async def listening(pod: Pod) -> AsyncIterator[None]:
     """Leaving closes the port. Connections that are open stay so, and finish their requests."""
     config = pod.config
-    access = Access(pod.keys, config.host)
-    lane = partial(Lane, pod, access, Bundler())
-    server = connections.Server(_Routes(pod, access).handle, pod.activity, lane)
+    access = Access(config.host)
+    fast_path = partial(FastPath, pod, access)
+    server = connection.Server(_Routes(pod, access).handle, pod.admission, fast_path)
     try:
         port = await asyncio.get_running_loop().create_server(
             server, config.host, config.port, reuse_port=config.local, backlog=4096
@@ -56,7 +54,8 @@ async def listening(pod: Pod) -> AsyncIterator[None]:
 
 class _Routes:
     def __init__(self, pod: Pod, access: Access) -> None:
-        self._pod, self._access = pod, access
+        self._pod = pod
+        self._access = access
         # All of these answer GET. The open ones need no key.
         self._open: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2/health/live": self._live,
@@ -76,9 +75,9 @@ class _Routes:
             "": describe.model_metadata,
             "/config": describe.model_config,
         }
-        self._compute: dict[str, Callable[[Pod, Endpoint, web.BaseRequest], Reply]] = {
-            "/infer": http_infer.infer,
-            "/infer_stream": http_infer.infer_stream,
+        self._compute: dict[str, Callable[[Pod, str, str | None, web.BaseRequest], Reply]] = {
+            "/infer": infer.infer,
+            "/infer_stream": infer.infer_stream,
         }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -89,27 +88,29 @@ class _Routes:
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
-            status, body, headers = http_infer.failure(error)
+            status, body, headers = infer.failure(as_serving_error(error))
             response = web.Response(status=status, body=body, headers=headers)
-        if pod.activity.draining:
+        if pod.admission.draining:
             response.force_close()  # so that a kept-alive client moves to another replica
         return response
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path.rstrip("/") or "/"
+        match = _MODEL_PATH.fullmatch(path)
+        if (
+            match and match["action"] in self._compute and request.method == "POST"
+        ):  # admission checks the key
+            return await self._compute[match["action"]](self._pod, match["name"], match["version"], request)
         if path not in self._open:
-            self._access.check_key(request.headers)
+            self._pod.keys.check(request.headers.get("Authorization"))
         if handler := self._open.get(path) or self._guarded.get(path):
             return _wrong_method(request, "GET") or await handler(request)
         if path == "/v2/repository/index":
             return _wrong_method(request, "POST") or json_response(describe.index(self._pod))
-        if match := _MODEL_PATH.fullmatch(path):
+        if match:
             name, version, action = match["name"], match["version"], match["action"] or ""
-            if action in self._compute:
-                endpoint = self._pod.endpoint(name, version)
-                return _wrong_method(request, "POST") or await self._compute[action](
-                    self._pod, endpoint, request
-                )
+            if action in self._compute and (refusal := _wrong_method(request, "POST")):
+                return refusal
             if action == "/ready":
                 return _wrong_method(request, "GET") or self._model_ready(name, version)
             if action == "/stats" or (path == "/v2/models/stats" and name not in self._pod.names):
@@ -147,9 +148,9 @@ class _Routes:
         return json_response(openapi.document(self._pod))
 
     async def _link(self, request: web.BaseRequest) -> web.StreamResponse:
-        if self._pod.host is None:
+        if self._pod.link_server is None:
             raise UnavailableError("this pod has no loaded model to link to")
-        return await self._pod.host.serve(request)
+        return await self._pod.link_server.serve(request)
 
 
 def _wrong_method(request: web.BaseRequest, method: str) -> web.Response | None:

@@ -6,7 +6,6 @@ from typing import Any
 from prometheus_client import REGISTRY
 from prometheus_client.samples import Sample
 
-from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.graph.nodes import ModelNode
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.requests.endpoint import Endpoint
@@ -39,8 +38,8 @@ def _of(endpoint: Endpoint, samples: Sequence[Sample]) -> dict[str, Any]:
         count, seconds = (total(f"{what}_duration_seconds_{part}", model=model) for part in ("count", "sum"))
         return {"count": int(count), "ns": int(seconds * 1e9)}
 
-    models = (node.model for node in endpoint.graph.plan.nodes if isinstance(node, ModelNode))
-    first = next((model.name for model in models if isinstance(model, Batcher)), "")
+    models = (node.model for node in endpoint.plan.nodes if isinstance(node, ModelNode))
+    first = next((model.name for model in models if not model.name.startswith("remote/")), "")
     requests, passes = duration("request", endpoint.name), duration("pass", first)
     succeeded = int(total("requests_total", model=endpoint.name, outcome="ok"))
     untimed = {"count": passes["count"], "ns": 0}

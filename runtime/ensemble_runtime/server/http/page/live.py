@@ -42,7 +42,7 @@ class Live:
             while history[-1][0] - history[0][0] > _WINDOW_SECONDS:
                 history.popleft()
         window, endpoint = Window(history), self._pod.endpoints.get(service)
-        nodes = endpoint.graph.plan.nodes if endpoint else ()
+        nodes = endpoint.plan.nodes if endpoint else ()
         planned = {node.name for node in nodes if not isinstance(node, AbsentNode)}
         request, response = _ends(service, window, endpoint is not None)
         steps = [

@@ -1,6 +1,5 @@
 """However requests are cut into packets and mixed on a connection, each gets its own answer, in order."""
 
-import asyncio
 import http.client
 import json
 import socket
@@ -9,9 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ensemble_runtime.errors import DeadlineError
-from ensemble_runtime.requests.deadlines import Deadlines
-from ensemble_runtime.servable import Call
 from tests.faults.sockets import connect, read_to_end
 from tests.serving import python_model, serve, service
 
@@ -65,7 +61,7 @@ def test_cut_and_pipelined_requests_of_every_kind_are_answered_in_order(served, 
                     assert answer["outputs"][0]["data"] == [2 * (10 * burst + index)] * 2
 
 
-def test_plain_requests_return_to_the_lane_after_another_kind(served):
+def test_plain_requests_return_to_the_fast_path_after_another_kind(served):
     with connect(served) as connection, connection.makefile("rb") as stream:
         through_aiohttp = []
         for kind in ("plain", "metadata", "plain", "metadata", "wrong"):
@@ -78,7 +74,7 @@ def test_plain_requests_return_to_the_lane_after_another_kind(served):
     ("kinds", "cut"),
     [(["large"], 0), (["chunked"], 0), (["chunked"], -3), (["plain"], 20), (["plain", "large", "plain"], 0)],
 )
-def test_a_connection_returns_to_the_lane_however_its_last_requests_came(served, kinds, cut):
+def test_a_connection_returns_to_the_fast_path_however_its_last_requests_came(served, kinds, cut):
     data = b"".join(request(kind, 1) for kind in kinds)
     with connect(served) as connection, connection.makefile("rb") as stream:
         for piece in (data[:cut], data[cut:]):
@@ -121,7 +117,7 @@ def test_the_rest_of_a_refused_body_is_not_taken_for_a_request(served):
     ],
     ids=lambda headers: repr(headers[:50]),
 )
-def test_the_lane_and_aiohttp_give_a_head_the_same_status(served, headers):
+def test_the_fast_path_and_aiohttp_give_a_head_the_same_status(served, headers):
     def status(kind):
         with connect(served) as connection, connection.makefile("rb") as stream:
             connection.sendall(request(kind, 1).replace(b"Host: localhost\r\n", headers.encode()))
@@ -162,21 +158,3 @@ def test_a_request_that_ends_its_connection_does_so_here_too(served, headers, st
     connection = connect(served)
     connection.sendall(request("plain", 1, headers))
     assert status in read_to_end(connection).partition(b"\r\n")[0]
-
-
-@pytest.mark.looptime
-async def test_requests_that_share_a_timer_each_end_at_their_own_deadline():
-    loop, deadlines = asyncio.get_running_loop(), Deadlines()
-    start = loop.time()
-
-    async def ends(arrives, seconds, answered=False):
-        await asyncio.sleep(arrives)
-        deadlines.watch(answer := loop.create_future(), Call(loop.time() + seconds), in_order=seconds == 10)
-        if not answered:
-            with pytest.raises(DeadlineError):
-                await answer
-        deadlines.forget(answer)
-        return loop.time() - start
-
-    times = await asyncio.gather(ends(0, 10, True), ends(1, 10), ends(2, 3), ends(4, 10), ends(30, 10))
-    assert times == pytest.approx([0, 11, 5, 14, 40])

@@ -1,4 +1,4 @@
-"""The door pads for the whole graph only where no model or step could tell."""
+"""Each model pads its own batches, and no other model or step can tell."""
 
 import asyncio
 
@@ -23,21 +23,20 @@ def total():
 
 
 @pytest.mark.parametrize(
-    ("method", "a", "b", "at_the_door"),
+    ("method", "a", "b"),
     [
-        ("mean", padded, lambda: padded(lambda x: x * 3), True),
-        ("concat", total, total, True),
-        pytest.param("mean", total, lambda: top(-9), False, id="different pad values"),
-        pytest.param("vote", padded, padded, False, id="padding could win the vote"),
-        pytest.param("concat", padded, padded, False, id="padding would stand between the members"),
-        pytest.param("mean", padded, lambda: model(takes="x FP32 batch n", gives="y FP32 batch n"), False),
+        ("mean", padded, lambda: padded(lambda x: x * 3)),
+        ("concat", total, total),
+        pytest.param("mean", total, lambda: top(-9), id="different pad values"),
+        pytest.param("vote", padded, padded, id="padding could win the vote"),
+        pytest.param("concat", padded, padded, id="padding would stand between the members"),
+        pytest.param("mean", padded, lambda: model(takes="x FP32 batch n", gives="y FP32 batch n")),
     ],
 )
-async def test_rows_of_different_lengths_get_their_solo_answers(method, a, b, at_the_door):
+async def test_rows_of_different_lengths_get_their_solo_answers(method, a, b):
     endpoint = build({"combine": {"method": method}}, a=(first := a()), b=b())
     together = await asyncio.gather(*(only(endpoint, row) for row in ROWS))
     assert [inputs["x"].shape for inputs in first.seen] == [(3, 3)]
-    assert (endpoint._servable is not endpoint.graph) == at_the_door
     for row, answer in zip(ROWS, together, strict=True):
         np.testing.assert_array_equal(answer, await only(endpoint, row), strict=True)
 
