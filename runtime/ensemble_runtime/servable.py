@@ -5,9 +5,10 @@ servables. Placement only decides how they nest; `server/pod.py` does the nestin
 """
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from ensemble_runtime.errors import ServingError
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 
@@ -23,7 +24,13 @@ class Call:
     suspect: bool = False  # a second try, alone, because the first may have ended a replica
     regrouped: bool = False  # its rows are not exactly one request's: they were merged or sliced
     span: Any = None  # the parent of its OpenTelemetry spans; None unless it is traced
-    seconds: float = 0.0  # filled in: how long the model itself took, without queues and the network
+    # More than 1 says that so many requests have equal shares of the rows, and allows `failures`.
+    requests: int = 1
+
+    # Filled in on the way.
+    seconds: float = 0.0  # how long the model itself took, without queues and the network
+    # The requests that failed alone, by their places. The answer has the rows of the others.
+    failures: dict[int, ServingError] = field(default_factory=dict)
 
 
 class Servable(Protocol):

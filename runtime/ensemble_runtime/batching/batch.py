@@ -21,7 +21,7 @@ Deliver: TypeAlias = Callable[[range, Tensors | ServingError], None]
 class Entry(Waiting):
     """A group of like requests in a model's queue. A lone request is a group of one."""
 
-    inputs: Tensors  # as `rows.unstack` gives them
+    inputs: Tensors  # the rows of all its requests; stacked, for a model without `batch`
     layout: rows.Layout  # of one request
     call: Call
     deliver: Deliver
@@ -116,6 +116,9 @@ class Batch:
                 tensors.append(rows.take(signature.inputs, entry.inputs, start, stop))
             if entry.span is not None and entry.span not in spans:
                 spans.append(entry.span)
+        size = first.entry.request_rows
+        if all(part.entry.request_rows == size <= part.stop - part.start for part in self.parts):
+            call.requests = self.rows // size
         if spans:
             call.span = tracing.child(f"batch {name}", spans[0], spans[1:])
             call.span.set_attribute("ensemble.batch.rows", self.rows)
@@ -127,15 +130,25 @@ class Batch:
         real = sum(padding.positions(part.entry.extent) * (part.stop - part.start) for part in self.parts)
         return total, total - real
 
-    def results(self, signature: Signature, outputs: Tensors) -> Iterator[tuple[Part, Tensors | ModelError]]:
+    def results(
+        self, signature: Signature, outputs: Tensors
+    ) -> Iterator[tuple[Part, Tensors | ServingError]]:
         """Each part whose requests these outputs complete, with its own outputs, stacked."""
         types = signature.outputs
+        parts = self.parts
+        if self.call.failures:
+            parts = []
+            for part, failure in self._by_failure():
+                if failure:
+                    yield part, failure
+                else:
+                    parts.append(part)
         end = 0
-        for part in self.parts:
+        for part in parts:
             entry, start, stop, requests = part
             entry.call.seconds += self.call.seconds * (stop - start) / self.rows
             own = outputs
-            if len(self.parts) > 1:
+            if stop - start < self.rows:
                 own = rows.take(types, outputs, end, end + stop - start)
                 end += stop - start
                 if self.padded:
@@ -151,3 +164,11 @@ class Batch:
                     continue
                 if not assembly.missing:
                     yield part, rows.stack(types, entry.assemblies.pop(requests[0]).outputs, 1)
+
+    def _by_failure(self) -> Iterator[tuple[Part, ServingError | None]]:
+        """The parts, cut so that each request that failed alone is a part of its own."""
+        failures = map(self.call.failures.get, itertools.count())
+        for part in self.parts:
+            for failure, alike in itertools.groupby(part.requests, lambda _: next(failures)):
+                requests = list(alike)
+                yield whole_requests(part.entry, range(requests[0], requests[-1] + 1)), failure

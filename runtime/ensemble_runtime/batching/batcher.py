@@ -8,8 +8,7 @@ is run again in halves until the guilty request fails alone.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from ensemble_runtime.batching import rows
 from ensemble_runtime.batching.batch import Batch, Deliver, Entry, Part, parts_of, whole_requests
@@ -28,6 +27,7 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.servable import Answer, Call, Servable
+from ensemble_runtime.signature import TensorType
 from ensemble_runtime.tensors import Tensors
 
 
@@ -74,26 +74,37 @@ class Batcher:
         if refusal:
             self._loop.call_soon(deliver, range(admitted, count), refusal)
             inputs = {name: array[: max(admitted, 1)] for name, array in inputs.items()}
+        if self.signature.batched:
+            inputs = rows.unstack(self.signature.inputs, inputs)
         entry = self._enqueue(inputs, layout, admitted, call, deliver)
         self._dispatch_soon()
         return entry
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
-        """One request, or one batch from a router. Either is refused at once, or succeeds or fails whole."""
+        """One request, or one batch from a router.
+
+        A batch that fails is halved here, beside the model, because crossing a link costs more than a pass.
+        """
         layout = self._layouts.of(inputs)
+        if not 1 <= call.requests <= max(layout.rows, 1) or layout.rows % call.requests:
+            raise InvalidError(f"{call.requests} requests cannot have equal shares of {layout.rows} rows")
         if not call.suspect:  # a second try has been admitted already
             _, refusal = self.admit(1, layout.rows, call.priority, call.deadline - self._loop.time())
             if refusal:
                 raise refusal
         answer: Answer = self._loop.create_future()
-        stacked = rows.stack(self.signature.inputs, inputs, 1)
-        entry = self._enqueue(stacked, layout, 1, call, partial(_set_answer, answer))
+        if not self.signature.batched:
+            inputs = rows.stack((), inputs, 1)
+        elif call.requests > 1:
+            layout = layout._replace(rows=layout.rows // call.requests)
+        collector = _Collector(self.signature.outputs, call, answer)
+        entry = self._enqueue(inputs, layout, call.requests, call, collector.deliver)
         if self.policy.is_second_queue:
             self._dispatch()
         else:
             self._dispatch_soon()
         if not answer.done():
-            answer.add_done_callback(lambda _: self.drop(entry, (0,)))
+            answer.add_done_callback(lambda _: self.drop(entry, range(call.requests)))
         return answer
 
     def drop(self, entry: Entry, requests: Iterable[int]) -> None:
@@ -113,7 +124,7 @@ class Batcher:
             rank=0 if call.suspect else call.priority or math.inf,  # a second try has waited its turn
             arrived=self._loop.time(),
             taken=0,
-            inputs=rows.unstack(self.signature.inputs, inputs) if self.signature.batched else inputs,
+            inputs=inputs,
             layout=layout,
             call=call,
             deliver=deliver,
@@ -229,7 +240,7 @@ class Batcher:
         if isinstance(error, MixedRowsError) and batch.call.regrouped:
             for part in batch.parts:
                 self._run_whole(part, error)
-        elif isinstance(error, ModelError | InvalidError) and (halves := batch.halves()):
+        elif _is_caused_by_rows(error) and (halves := batch.halves()):
             self._retries += halves
         elif isinstance(error, LostReplicaError) and self.signature.batched and not batch.suspect:
             # Any of them may have ended the replica, so each gets its one retry alone.
@@ -276,10 +287,35 @@ class Batcher:
                 answer.cancel()
 
 
-def _set_answer(answer: Answer, _: range, result: Tensors | ServingError) -> None:
-    if answer.done():
-        return
-    if isinstance(result, ServingError):
-        answer.set_exception(result)
-    else:
-        answer.set_result(rows.of_request(result, 0))
+class _Collector:
+    """Makes one answer from the results of a call's requests."""
+
+    def __init__(self, types: Sequence[TensorType], call: Call, answer: Answer) -> None:
+        self._types = types
+        self._call = call
+        self._answer = answer
+        self._outputs: dict[int, Tensors] = {}  # by their first request
+        self._missing = call.requests
+
+    def deliver(self, requests: range, result: Tensors | ServingError) -> None:
+        if self._answer.done():
+            return
+        self._missing -= len(requests)
+        if not isinstance(result, ServingError):
+            is_one = len(requests) == 1
+            own = rows.of_request(result, 0) if is_one else rows.unstack(self._types, result)
+            self._outputs[requests.start] = own
+        elif self._call.requests > 1 and _is_caused_by_rows(result):
+            self._call.failures |= dict.fromkeys(requests, result)
+        else:
+            self._answer.set_exception(result)
+            return
+        if not self._missing:
+            try:
+                self._answer.set_result(rows.join(self._types, self._outputs) if self._outputs else {})
+            except ModelError as error:
+                self._answer.set_exception(as_serving_error(error))
+
+
+def _is_caused_by_rows(error: ServingError) -> bool:
+    return isinstance(error, ModelError | InvalidError) and not isinstance(error, MixedRowsError)

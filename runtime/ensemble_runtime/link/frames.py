@@ -52,16 +52,11 @@ class Infer(_Message):
     suspect: bool
     trace: dict[str, str] | None
     regrouped: bool = True
+    requests: int = 1
 
 
 class Cancel(_Message):
     id: int
-
-
-class Result(_Message):
-    id: int
-    tensors: Listed
-    seconds: float
 
 
 class Failure(_Message):
@@ -69,6 +64,13 @@ class Failure(_Message):
     status: int
     message: str
     name: str = ""  # of the error's type
+
+
+class Result(_Message):
+    id: int
+    tensors: Listed
+    seconds: float
+    failures: list[Failure] = []  # of single requests, each with its place in the call as its `id`
 
 
 class Drain(_Message):

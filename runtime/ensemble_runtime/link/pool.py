@@ -8,7 +8,14 @@ import itertools
 from collections.abc import Sequence
 from functools import partial
 
-from ensemble_runtime.errors import BY_NAME, BY_STATUS, LostReplicaError, ModelError, UnavailableError
+from ensemble_runtime.errors import (
+    BY_NAME,
+    BY_STATUS,
+    LostReplicaError,
+    ModelError,
+    ServingError,
+    UnavailableError,
+)
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.observability import metrics, tracing
@@ -50,6 +57,7 @@ class Replica:
             suspect=call.suspect,
             trace=None if call.span is None else tracing.headers_of(call.span),
             regrouped=call.regrouped,
+            requests=call.requests,
         )
         self._channel.send(message, data)
         answer: Answer = loop.create_future()
@@ -80,12 +88,12 @@ class Replica:
             return
         if isinstance(message, frames.Result):
             call.seconds = message.seconds
+            call.failures = {failure.id: _error_of(failure) for failure in message.failures}
             if self.stuck:
                 self.stuck = tuple(other for other in self.stuck if other != model)
             answer.set_result(frames.unpack(message.tensors, data))
         else:
-            error = BY_NAME.get(message.name) or BY_STATUS.get(message.status, ModelError)
-            answer.set_exception(error(message.message))
+            answer.set_exception(_error_of(message))
 
     def _forget(self, id: int, rows: int, answer: Answer) -> None:
         del self._pending[id]
@@ -160,3 +168,7 @@ class LinkedModel:
             async with replica.suspects_turn:
                 if not replica.closed:
                     return await replica.infer(self._name, inputs, rows, call)
+
+
+def _error_of(failure: frames.Failure) -> ServingError:
+    return (BY_NAME.get(failure.name) or BY_STATUS.get(failure.status, ModelError))(failure.message)

@@ -9,7 +9,7 @@ from functools import partial
 
 from aiohttp import web
 
-from ensemble_runtime.errors import NotFoundError, as_serving_error
+from ensemble_runtime.errors import NotFoundError, ServingError, as_serving_error
 from ensemble_runtime.link import frames, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.models.running import watchdog
@@ -117,6 +117,7 @@ class LinkServer:
                 priority=message.priority,
                 suspect=message.suspect,
                 regrouped=message.regrouped,
+                requests=message.requests,
             )
             try:
                 if message.model not in self._models:
@@ -142,7 +143,11 @@ class LinkServer:
             return
         try:
             listed, data = frames.pack(answer.result())
-            channel.send(frames.Result(id, listed, call.seconds), data)
+            failures = [_failure_of(place, error) for place, error in call.failures.items()]
+            channel.send(frames.Result(id, listed, call.seconds, failures), data)
         except Exception as error:
-            failure = as_serving_error(error)
-            channel.send(frames.Failure(id, failure.status, str(failure), type(failure).__name__))
+            channel.send(_failure_of(id, as_serving_error(error)))
+
+
+def _failure_of(id: int, error: ServingError) -> frames.Failure:
+    return frames.Failure(id, error.status, str(error), type(error).__name__)

@@ -177,7 +177,7 @@ class Endpoint:
         self._arrivals += 1
         if len(group.callers) == group.capacity:
             del self._groups[key]
-            if not self._groups:
+            if self._linger.waiting and not self._groups:
                 self._linger.stop()
             self._start(group)
         return caller
@@ -205,7 +205,8 @@ class Endpoint:
             self._start_groups()
 
     def _start_groups(self) -> None:
-        self._linger.stop()
+        if self._linger.waiting:
+            self._linger.stop()
         groups, self._groups = self._groups, {}
         for group in groups.values():
             self._start(group)

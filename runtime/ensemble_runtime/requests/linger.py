@@ -16,16 +16,16 @@ class Linger:
         self._start_groups = start_groups
         self._loop = asyncio.get_running_loop()
         self._in_flight = 0
-        self._waiting = 0
+        self.waiting = 0
         self._expected = 1  # the most calls in flight at this endpoint, since a wait last found no more
         self._timer: asyncio.TimerHandle | None = None
 
     def call_began(self) -> None:
         """Start the groups if every call that is expected has come, and otherwise wait for more."""
         self._in_flight += 1
-        self._waiting += 1
+        self.waiting += 1
         self._expected = max(self._expected, self._in_flight)
-        if self._waiting >= self._expected:
+        if self.waiting >= self._expected:
             self._start_groups()
         elif self._timer is None:
             self._wait(0, self._loop.time() + _LONGEST_SECONDS)
@@ -35,14 +35,14 @@ class Linger:
 
     def stop(self) -> None:
         """Nothing waits any more."""
-        self._waiting = 0
+        self.waiting = 0
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
     def _wait(self, seen: int, until: float) -> None:
-        if self._waiting > seen and self._loop.time() + _QUIET_SECONDS / 2 < until:
-            self._timer = self._loop.call_later(_QUIET_SECONDS, self._wait, self._waiting, until)
+        if self.waiting > seen and self._loop.time() + _QUIET_SECONDS / 2 < until:
+            self._timer = self._loop.call_later(_QUIET_SECONDS, self._wait, self.waiting, until)
         else:
             self._expected = max(self._in_flight, 1)
             self._start_groups()

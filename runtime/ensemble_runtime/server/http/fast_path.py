@@ -11,10 +11,7 @@ import functools
 import re
 from collections.abc import Mapping
 from http import HTTPStatus
-from types import SimpleNamespace
 from typing import NamedTuple, Protocol
-
-import httptools
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import ServingError, as_serving_error
@@ -30,13 +27,17 @@ _HEAD_END = b"\r\n\r\n"
 # Past aiohttp's limits on a head, it is aiohttp that refuses.
 _HEAD_BYTES = 8190
 _MOST_HEADERS = 128
+_HEADER_LENGTH = rest.HEADER_LENGTH.lower()
 _BODY_BYTES = limits.REQUEST_OVERHEAD_BYTES
 _WAITING_BYTES = 16 * 1024  # of a body that is still arriving, which nothing is charged for yet
 _NOT_PLAIN = frozenset(
     {"content-encoding", "expect", "proxy-connection", "sec-websocket-key1", "transfer-encoding", "upgrade"}
 )
-_TRAILING_SPACE = re.compile(rb"\r(?<=[ \t]\r)")
-_INFER = re.compile(rb"/v2/models/([a-z0-9.-]+)/infer")
+# Stricter than HTTP, so that no parser could read such a head in another way.
+_PLAIN_HEAD = re.compile(
+    rb"POST /v2/models/(?P<model>[a-z0-9.-]+)/infer HTTP/1\.1"
+    rb"(?P<headers>(?:\r\n[A-Za-z0-9_-]++: [!-~][ -~]*+(?<! ))++)"
+)
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}
 
 
@@ -49,11 +50,9 @@ class Connection(Protocol):
 
 
 class Head(NamedTuple):
-    model: str | None  # None unless it is a POST to an infer path
+    model: str
     length: int  # of the body
     headers: dict[str, str]  # by their names in lower case
-    header_length: str | None
-    accepted: str  # codings
 
 
 class FastPath:
@@ -101,8 +100,10 @@ class FastPath:
             self._access.check_caller(head.headers)
             self.ticket = ticket = self._admission.admit(head.headers, endpoint.name)
             ticket.charge(head.length + limits.REQUEST_OVERHEAD_BYTES)
-            self._request = request = rest.decode_request(body, head.header_length, endpoint.signature)
-            self._accepted = head.accepted
+            self._request = request = rest.decode_request(
+                body, head.headers.get(_HEADER_LENGTH), endpoint.signature
+            )
+            self._accepted = head.headers.get("accept-encoding", "")
             ticket.begin(request)
             self._pending = endpoint.submit(request, self._reply, ticket.span)
         except Exception as error:
@@ -156,40 +157,23 @@ class FastPath:
 
 @functools.lru_cache(512)
 def read_head(text: bytes) -> Head | None:
-    """From the bytes before the empty line. None unless they begin one request whose end is plain to see."""
-    begun, url, whole = list[None](), list[bytes](), list[None]()
-    fields: dict[bytes, bytes] = {}
-    # The parser calls the containers' own methods, so that no Python runs for a header.
-    parser = httptools.HttpRequestParser(
-        SimpleNamespace(
-            on_message_begin=functools.partial(begun.append, None),
-            on_url=url.append,
-            on_header=fields.__setitem__,
-            on_headers_complete=functools.partial(whole.append, None),
-            on_body=whole.append,
-        )
-    )
-    try:
-        parser.feed_data(text + _HEAD_END)
-    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+    """From the bytes before the empty line. None unless they are a plain POST to an infer path."""
+    match = _PLAIN_HEAD.fullmatch(text)
+    if match is None:
         return None
-    headers = {name.decode().lower(): value.decode("latin-1") for name, value in fields.items()}
+    lines = match["headers"].decode().split("\r\n")[1:]
+    headers = {}
+    for line in lines:
+        name, _, value = line.partition(": ")
+        headers[name.lower()] = value
+    length = headers.get("content-length", "")
     if (
-        (len(begun), len(whole), parser.get_http_version()) != (1, 1, "1.1")
-        or headers.get("connection", "keep-alive").lower() != "keep-alive"
-        or "host" not in headers
-        # A header is repeated. aiohttp refuses some of those, and of the others it reads the first.
-        or len(headers) != text.count(b"\r\n")
-        or _TRAILING_SPACE.search(text + _HEAD_END)  # which some releases of aiohttp strip, and some keep
+        len(headers) < len(lines)  # aiohttp refuses some repeated headers, and of others it reads the first
         or len(headers) >= _MOST_HEADERS
+        or "host" not in headers
+        or not (length.isdigit() and len(length) < 10)
+        or headers.get("connection", "keep-alive").lower() != "keep-alive"
         or not _NOT_PLAIN.isdisjoint(headers)
     ):
         return None
-    path = _INFER.fullmatch(b"".join(url)) if parser.get_method() == b"POST" else None
-    return Head(
-        path[1].decode() if path else None,
-        int(headers.get("content-length", "").lstrip("0") or 0),  # zeros count against int's limit of digits
-        headers,
-        headers.get(rest.HEADER_LENGTH.lower()),
-        headers.get("accept-encoding", ""),
-    )
+    return Head(match["model"].decode(), int(length), headers)
