@@ -45,6 +45,9 @@ def named(result: Any, outputs: Sequence[TensorType]) -> Mapping[str, Any]:
 
 def arrays(result: Any, outputs: Sequence[TensorType]) -> Tensors:
     """New arrays, so that a buffer which the model reuses cannot change an earlier answer."""
+    if type(result) is np.ndarray and len(outputs) == 1:  # the usual case, which needs no matching of names
+        (output,) = outputs
+        return {output.name: _array(output.name, result, output.datatype)}
     datatypes = {tensor.name: tensor.datatype for tensor in outputs}
     return {
         name: _array(name, value, datatypes[name]) if name in datatypes else value
