@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.interface import Loaded
 from ensemble_runtime.models.running import watchdog
 from ensemble_runtime.models.running.forward import CheckedForward
-from ensemble_runtime.models.running.runner import Runner, ShortPasses
+from ensemble_runtime.models.running.runner import Runner
 from ensemble_runtime.signature import Signature, TensorType
 from tests.models.loading import floats, load, pod, run
 from tests.serving import python_model
@@ -173,78 +174,103 @@ async def test_python_never_runs_on_the_event_loop_however_quick(serving):
     assert threading.current_thread() not in threads
 
 
-def test_only_sizes_that_were_reliably_quick_count_as_short():
-    sizes = ShortPasses()
-    for _ in range(20):
-        sizes.note(1000, 0.0002)
-    assert sizes.is_short(1000)
-    assert not sizes.is_short(4000)
-    sizes.note(1000, 0.002)
-    assert sizes.is_short(1000)
-    sizes.note(1000, 0.1)
-    for _ in range(100):
-        sizes.note(1000, 0.0002)
-    assert not sizes.is_short(1000)
+class InlineModel:
+    """Stands in for a model whose cost follows from its shapes. Each pass uses `cpu_seconds` of CPU time."""
 
+    def __init__(self):
+        self.cpu_seconds = 0.00001
+        self.during_pass = lambda: None
+        self.cpu_clock = 0.0
+        tensors = (TensorType("x", "FP32", ("batch", 2)),)
+        work = CheckedForward("m", Loaded(Signature(tensors, tensors), self.forward, inline=True))
+        self.runner = Runner(work, Cores(pod()), digest="", max_rows=64, instances=1, timeout=60)
 
-def test_a_pass_that_was_long_by_the_clock_has_the_next_ones_timed_exactly():
-    sizes = ShortPasses()
-    while sizes.doubts:
-        sizes.note(1000, 0.0002)
-    sizes.glance(1000, 0.0002)
-    assert not sizes.doubts
-    sizes.glance(1000, 0.1)
-    assert sizes.doubts and sizes.is_short(1000)
-
-
-async def test_short_passes_return_to_the_event_loop_though_the_thread_always_has_another(monkeypatch):
-    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
-    threads, tensors = [], (TensorType("x", "FP32", ("batch", 2)),)
-
-    def forward(inputs):
-        threads.append(threading.current_thread())
+    def forward(self, inputs):
+        self.thread = threading.current_thread()
+        self.cpu_clock += self.cpu_seconds
+        self.during_pass()
         return inputs
 
-    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
-    runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
-    runner.start(lambda: None)
-    answers = [run(runner, x=X)]
-    for index in range(10):
-        answers.append(run(runner, x=X + index))
-        await answers[-2]
-    assert (await answers[-1])["x"].tolist() == (X + 9).tolist()
-    assert threads[0] != threads[-1] == threading.current_thread()
-    runner.close()
+    async def passes_on_the_loop(self, count, x=X):
+        """Run passes one after another, and say of each whether it ran on the event loop."""
+        places = []
+        for _ in range(count):
+            np.testing.assert_array_equal((await run(self.runner, x=x))["x"], x)
+            places.append(self.thread is threading.current_thread())
+        return places
 
 
-async def test_a_pass_on_the_event_loop_is_watched_too(monkeypatch):
-    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
-    watched, tensors = {}, (TensorType("x", "FP32", ("batch", 2)),)
+@pytest.fixture
+def model(monkeypatch):
+    model = InlineModel()
+    monkeypatch.setattr(time, "thread_time", lambda: model.cpu_clock)
+    model.runner.start(lambda: None)
+    yield model
+    model.runner.close()
 
-    def forward(inputs):
-        watched[threading.current_thread()] = [name for name, _ in watchdog.running.values()]
-        return inputs
 
-    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
-    runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
-    runner.start(lambda: None)
+async def test_passes_move_to_the_event_loop_only_after_their_size_has_proved_quick(model):
+    places = await model.passes_on_the_loop(50)
+    assert not places[0]
+    assert places[-1]
+    assert await model.passes_on_the_loop(1, floats(64, 2)) == [False]
+
+
+async def test_slow_passes_never_run_on_the_event_loop(model):
+    model.cpu_seconds = 0.05
+    assert not any(await model.passes_on_the_loop(50))
+
+
+async def test_a_model_that_is_sometimes_slow_blocks_the_event_loop_only_once(model):
+    await model.passes_on_the_loop(50)
+    slow_passes = []
     for _ in range(5):
-        await run(runner, x=X)
-    assert "m" in watched[threading.current_thread()]
+        model.cpu_seconds = 0.1
+        slow_passes += await model.passes_on_the_loop(1)
+        model.cpu_seconds = 0.00001
+        await model.passes_on_the_loop(20)
+    assert slow_passes == [True, False, False, False, False]
 
 
-async def test_passes_that_fail_early_do_not_bring_a_model_to_the_event_loop(monkeypatch):
-    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
-    threads, tensors = set(), (TensorType("x", "FP32", ("batch", 2)),)
+async def test_a_model_that_was_slow_once_returns_to_the_event_loop(model):
+    model.cpu_seconds = 0.02
+    await model.passes_on_the_loop(1)
+    model.cpu_seconds = 0.00001
+    assert (await model.passes_on_the_loop(500))[-1]
 
-    def forward(inputs):
-        threads.add(threading.current_thread())
+
+async def test_waiting_for_a_core_does_not_make_a_pass_count_as_slow(model, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)  # a second at every look
+    assert (await model.passes_on_the_loop(50))[-1]
+
+
+async def test_a_short_pass_does_not_run_beside_a_long_one_of_the_same_instance(model):
+    await model.passes_on_the_loop(50)
+    release = threading.Event()
+    model.during_pass = lambda: release.wait(10)
+    long = run(model.runner, x=floats(64, 2))
+    short = run(model.runner, x=X)
+    assert not short.done()
+    release.set()
+    await short
+    assert long.done()
+    assert await model.passes_on_the_loop(1) == [True]
+
+
+async def test_a_pass_on_the_event_loop_is_watched_too(model):
+    await model.passes_on_the_loop(50)
+    watched = []
+    model.during_pass = lambda: watched.extend(name for name, _ in watchdog.running.values())
+    assert await model.passes_on_the_loop(1) == [True]
+    assert "m" in watched
+
+
+async def test_passes_that_fail_early_do_not_bring_a_model_to_the_event_loop(model):
+    def refuse():
         raise InvalidError("unknown token")
 
-    work = CheckedForward("m", Loaded(Signature(tensors, tensors), forward, inline=True))
-    runner = Runner(work, Cores(pod()), digest="", max_rows=8, instances=1, timeout=60)
-    runner.start(lambda: None)
-    for _ in range(10):
+    model.during_pass = refuse
+    for _ in range(50):
         with pytest.raises(InvalidError):
-            await run(runner, x=X)
-    assert threading.current_thread() not in threads
+            await run(model.runner, x=X)
+        assert model.thread is not threading.current_thread()

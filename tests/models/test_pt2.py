@@ -1,10 +1,11 @@
+import time
+
 import numpy as np
 import pytest
 import torch
 from torch.export import Dim
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.running import runner as runner_module
 from ensemble_runtime.tensors import DTYPES
 from tests.models.loading import described, floats, load, run, tensor
 from tests.models.networks import BATCH, export, mlp, module_of, plain
@@ -173,12 +174,13 @@ async def test_precision_changes_the_arithmetic_but_not_the_datatypes(exported):
     assert 1e-5 < abs(answer - plain(mlp(), X)).max() < 2e-2
 
 
-@pytest.mark.parametrize(("short", "inline"), [(60, True), (1e-9, False)])
-async def test_only_passes_measured_to_be_short_run_on_the_event_loop(exported, monkeypatch, short, inline):
-    monkeypatch.setattr(runner_module, "_SHORT_SECONDS", short)
+async def test_a_quick_program_comes_to_answer_at_once_and_no_differently(exported, monkeypatch):
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)  # however slow this machine is
     runner = await load(exported)
-    done = []
-    for rows in [X] * 10 + [floats(32, 4)]:
-        done.append((answer := run(runner, input=rows)).done())
-        np.testing.assert_array_equal((await answer)["output"], plain(mlp(), rows))
-    assert (done[0], done[-2], done[-1]) == (False, inline, False)
+    at_once = []
+    for _ in range(50):
+        answer = run(runner, input=X)
+        at_once.append(answer.done())
+        np.testing.assert_array_equal((await answer)["output"], plain(mlp(), X))
+    assert not at_once[0]
+    assert at_once[-1]

@@ -18,7 +18,7 @@ from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.models import devices, formats
 from ensemble_runtime.models.calling import SignatureError
 from ensemble_runtime.models.interface import CheckedPass, Loaded, Setup, bucket
-from ensemble_runtime.models.running.forward import CheckedForward, describe, repeated, size_of
+from ensemble_runtime.models.running.forward import CheckedForward, describe, repeated
 from ensemble_runtime.models.running.runner import Runner
 from ensemble_runtime.models.warmup.comparing import tolerance_of
 from ensemble_runtime.models.warmup.guard import Guard
@@ -186,7 +186,7 @@ def _uncounted(name: str, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Ch
     def run(inputs: Tensors) -> Tensors:
         if work.is_async:
             return asyncio.run_coroutine_threadsafe(work.run_async(inputs), loop).result()
-        return work.run(inputs, size_of(inputs))
+        return work.run(inputs)
 
     return run
 

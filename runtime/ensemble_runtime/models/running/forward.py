@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate 
 
 
 def size_of(inputs: Tensors) -> int:
-    """In bytes: the measure of how much time and memory a pass will take."""
+    """The bytes of the inputs, from which we estimate the memory that a pass needs."""
     size = 0
     for array in inputs.values():
         size += sum(map(len, array.flat)) + array.nbytes if array.dtype.hasobject else array.nbytes
@@ -33,7 +33,7 @@ def size_of(inputs: Tensors) -> int:
 
 
 def repeated(types: Sequence[TensorType], tensors: Tensors, rows: int, wanted: int) -> Tensors:
-    """So many rows, made by going through the given ones again and again."""
+    """Repeat the given `rows` until there are `wanted` of them."""
     return take(types, merge(types, [tensors] * -(-wanted // rows), {}), 0, wanted)
 
 
@@ -45,64 +45,64 @@ def describe(error: BaseException) -> str:
 
 
 class CheckedForward:
-    """Runs passes on the calling thread. Until `count` is called they are checks, which no metric shows."""
+    """Runs passes on the calling thread. Those before `enable_metrics` are warm-ups, and are not recorded."""
 
     def __init__(self, name: str, loaded: Loaded) -> None:
         self.name = name
         self.loaded = loaded
         self.is_async = inspect.iscoroutinefunction(loaded.forward)
         self.signature = loaded.signature
-        self._fits = math.inf  # the size of inputs above which memory has been seen to run out
-        self._counted = False
-        self._quiet_until = 0.0
-        self._named = [
+        self._most_bytes = math.inf  # larger inputs have run out of memory, so they run in halves
+        self._is_serving = False
+        self._next_log_time = 0.0
+        self._named_axes = [
             (dim, tensor.name, axis)
             for tensor in self.signature.inputs
             for axis, dim in enumerate(tensor.shape)
             if isinstance(dim, str)
         ]
 
-    def count(self, instances: int) -> None:
-        self._counted = True
+    def enable_metrics(self, instances: int) -> None:
+        self._is_serving = True
         self._instances = instances
         self._rows = metrics.BATCH_ROWS.labels(self.name)
         self._seconds = metrics.PASS_SECONDS.labels(self.name)
         self._busy = metrics.BUSY_SECONDS.labels(self.name)
 
-    def run(self, inputs: Tensors, size: int) -> Tensors:
+    def run(self, inputs: Tensors) -> Tensors:
         sizes = self._sizes(inputs)
         rows = sizes.get(BATCH, 1)
         least = self.loaded.min_rows
-        if size <= self._fits or rows <= least:
+        if rows <= least or size_of(inputs) <= self._most_bytes:
             started = time.perf_counter()
             try:
                 if rows < least and BATCH in sizes:
-                    return self._filled(inputs, sizes, least)
-                return self._checked(self.loaded.forward(self._own(inputs)), sizes)
+                    return self._run_filled(inputs, sizes, least)
+                return self._checked(self.loaded.forward(self._private_copy(inputs)), sizes)
             except BaseException as error:  # a model's sys.exit() must not end its thread
                 if rows <= least or not _is_out_of_memory(error):
                     raise self._failure(error) from None
             finally:
                 self._record(rows, started)
-        # Outside the handler, whose traceback holds the memory of the failed pass.
-        return self._halves(inputs, rows)
+        # Retry outside the `except` block, whose traceback keeps the failed pass's memory alive.
+        return self._run_in_halves(inputs, rows)
 
     async def run_async(self, inputs: Tensors) -> Tensors:
         sizes = self._sizes(inputs)
         started = time.perf_counter()
         try:
-            return self._checked(await self.loaded.forward(self._own(inputs)), sizes)
+            return self._checked(await self.loaded.forward(self._private_copy(inputs)), sizes)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if (task := asyncio.current_task()) and task.cancelling():
-                raise  # we cancelled it; otherwise something that the function awaited was cancelled
+                raise  # the caller cancelled; any other CancelledError is the model's own failure
             raise self._failure(error) from None
         finally:
             self._record(sizes.get(BATCH, 1), started)
 
     def _sizes(self, inputs: Tensors) -> Sizes:
-        return {dim: inputs[name].shape[axis] for dim, name, axis in self._named}
+        return {dim: inputs[name].shape[axis] for dim, name, axis in self._named_axes}
 
-    def _own(self, inputs: Tensors) -> Tensors:
+    def _private_copy(self, inputs: Tensors) -> Tensors:
         return inputs if self.loaded.isolated else {name: array.copy() for name, array in inputs.items()}
 
     def _checked(self, result: object, sizes: Sizes) -> Tensors:
@@ -114,20 +114,21 @@ class CheckedForward:
         except ModelError as error:
             raise SignatureError(str(error)) from None
 
-    def _filled(self, inputs: Tensors, sizes: Sizes, least: int) -> Tensors:
+    def _run_filled(self, inputs: Tensors, sizes: Sizes, least: int) -> Tensors:
+        """Fill the batch up to the fewest rows that the model takes, and drop those rows' answers."""
         rows = sizes[BATCH]
         filled = repeated(self.signature.inputs, inputs, rows, least)
-        outputs = self._checked(self.loaded.forward(self._own(filled)), {**sizes, BATCH: least})
+        outputs = self._checked(self.loaded.forward(self._private_copy(filled)), {**sizes, BATCH: least})
         return take(self.signature.outputs, outputs, 0, rows)
 
-    def _halves(self, inputs: Tensors, rows: int) -> Tensors:
+    def _run_in_halves(self, inputs: Tensors, rows: int) -> Tensors:
         middle = (rows + 1) // 2
         halves = [take(self.signature.inputs, inputs, *span) for span in ((0, middle), (middle, rows))]
-        answers = [self.run(half, size_of(half)) for half in halves]
-        # Only now: a row that is too large by itself says nothing about how many rows fit.
+        answers = [self.run(half) for half in halves]
+        # Lower the limit only after both halves succeed: one row that is too large says nothing of batches.
         fits = max(map(size_of, halves))
-        if fits < self._fits and size_of(inputs) <= self._fits:
-            self._fits = fits
+        if fits < self._most_bytes and size_of(inputs) <= self._most_bytes:
+            self._most_bytes = fits
             log.warning(
                 "%s ran out of memory on %d rows; passes of that size now run in halves. "
                 "Lower batching.maxBatchSize to avoid this",
@@ -140,7 +141,7 @@ class CheckedForward:
             raise self._failure(error) from None
 
     def _record(self, rows: int, started: float) -> None:
-        if self._counted:
+        if self._is_serving:
             seconds = time.perf_counter() - started
             self._rows.observe(rows)
             self._seconds.observe(seconds)
@@ -150,15 +151,15 @@ class CheckedForward:
         place = f"model {self.name!r}"
         if isinstance(error, InvalidError):
             return error.within(place)
-        if self._counted:
+        if self._is_serving:
             watchdog.check_cuda(self.name)
-            if time.monotonic() >= self._quiet_until:
-                self._quiet_until = time.monotonic() + _LOG_EVERY_SECONDS
+            if time.monotonic() >= self._next_log_time:
+                self._next_log_time = time.monotonic() + _LOG_EVERY_SECONDS
                 # The message may quote a caller's data, so only that caller sees it.
                 frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
                 log.error("a pass of %s failed with %s at:\n%s", self.name, type(error).__name__, frames)
-        if isinstance(error, ModelError):
-            return (error if not self._counted else ModelError(error)).within(place)
+        if isinstance(error, ModelError):  # the warm-up needs to see that it is a SignatureError
+            return (ModelError(error) if self._is_serving else error).within(place)
         return ModelError(f"{place}: {describe(error)}")
 
 

@@ -5,49 +5,64 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeAlias
 
 from ensemble_runtime.errors import as_serving_error
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.running import watchdog
-from ensemble_runtime.models.running.forward import CheckedForward, size_of
+from ensemble_runtime.models.running.forward import CheckedForward
 from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.servable import Answer, Call
-from ensemble_runtime.signature import ANY
+from ensemble_runtime.signature import ANY, Signature
 from ensemble_runtime.tensors import Tensors
 
+_Outcome: TypeAlias = Tensors | Exception
+_Job: TypeAlias = tuple[Tensors, Call, float, Answer]  # the float is the deadline, by `time.monotonic`
+
 _SHORT_SECONDS = 0.001
-_DOUBTED_PASSES = 200
+_CREDIT_NEEDED = 3
+_MOST_CREDIT = 16
+_LEAST_CREDIT = -1000
+_COST_OF_A_LONG_PASS = 4  # in credits, for each `_SHORT_SECONDS` that it took
 
 
 class ShortPasses:
-    """Which shapes of input have been reliably quick. For those, a thread costs more than the pass."""
+    """Learns which shapes of input are reliably quick. For those, a thread costs more than the pass.
 
-    def __init__(self) -> None:
-        self._credit: dict[Hashable, float] = {}
-        self.doubts = _DOUBTED_PASSES  # how many more passes to time exactly
+    Each short pass earns its shape one credit, and a long pass costs credits in proportion to its time. One
+    slightly slow pass thus changes nothing, while a very slow one keeps the shape on the thread for long.
+    """
 
-    def is_short(self, scale: Hashable) -> bool:
-        return self._credit.get(scale, 0) >= 3
+    def __init__(self, signature: Signature) -> None:
+        self._credit: dict[tuple[int, ...], float] = {}
+        self._free_axes = [
+            (tensor.name, axis)
+            for tensor in signature.inputs
+            for axis, size in enumerate(tensor.wire_shape)
+            if size == ANY
+        ]
 
-    def glance(self, scale: Hashable, seconds: float) -> None:
-        """At the time on the clock, which can show that a pass was short, but not that it was long."""
-        if seconds <= _SHORT_SECONDS:
-            self.note(scale, seconds)
-        else:
-            self.doubts = _DOUBTED_PASSES
+    def is_short(self, inputs: Tensors) -> bool:
+        return self._credit.get(self._key(inputs), 0) >= _CREDIT_NEEDED
 
-    def note(self, scale: Hashable, seconds: float) -> None:
-        # A short pass earns one credit, and a long one costs four for each millisecond. So one hiccup
-        # changes nothing.
-        change = 1 if seconds <= _SHORT_SECONDS else -4 * seconds / _SHORT_SECONDS
-        self.doubts = max(self.doubts - 1, 0) if change > 0 else _DOUBTED_PASSES
-        self._credit[scale] = min(max(self._credit.get(scale, 0) + change, -1000), 16)
+    def record(self, inputs: Tensors, cpu_seconds: float) -> None:
+        key = self._key(inputs)
+        change = 1 if cpu_seconds <= _SHORT_SECONDS else -_COST_OF_A_LONG_PASS * cpu_seconds / _SHORT_SECONDS
+        self._credit[key] = min(max(self._credit.get(key, 0) + change, _LEAST_CREDIT), _MOST_CREDIT)
+
+    def _key(self, inputs: Tensors) -> tuple[int, ...]:
+        """Each free size by its power of two. Bytes would not do: attention costs more for one long row."""
+        return tuple([inputs[name].shape[axis].bit_length() for name, axis in self._free_axes])
 
 
 class Runner:
-    """`infer` is one pass, over inputs that a batcher has validated, merged and padded."""
+    """`infer` is one pass, over inputs that a batcher has validated, merged and padded.
+
+    A pass runs on an instance's thread, unless it is known to be short: then it runs on the event loop. That
+    is never so for a user's Python, whose time cannot be foreseen. An `async` function runs as a task.
+    """
 
     def __init__(
         self,
@@ -68,19 +83,12 @@ class Runner:
         self._work = work
         self._cores = cores
         self._timeout = timeout
-        self.note = note  # why it is not batched, though it might have been
-        self._guard = guard  # until it is satisfied
-        self._short = ShortPasses() if work.loaded.inline else None
-        self._free_axes = [
-            (tensor.name, axis)
-            for tensor in self.signature.inputs
-            for axis, size in enumerate(tensor.wire_shape)
-            if size == ANY
-        ]
-        self._jobs: queue.SimpleQueue[tuple[Tensors, int, Call, float, Answer] | None] = queue.SimpleQueue()
-        self._on_threads = 0
-        self._next: list[tuple[Tensors, int, Call, Answer]] = []  # short passes that wait for the thread's
-        self._slots = asyncio.Semaphore(instances)  # for an `async` function
+        self.note = note  # why it is served unbatched, if the manifest or its shapes suggest otherwise
+        self._guard = guard  # dropped once it has checked enough batches
+        self._short_passes = ShortPasses(self.signature) if work.loaded.inline else None
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._unfinished_jobs = 0  # queued for the threads, or running on them
+        self._async_slots = asyncio.Semaphore(instances)
 
     @property
     def max_in_flight(self) -> int:
@@ -88,13 +96,13 @@ class Runner:
         return self._instances
 
     def start(self, prepare: Callable[[], None]) -> None:
-        """Start a thread for each instance, in turn, once it has run `prepare`. Blocks."""
+        """Start a thread for each instance, one after another. Blocks until each has run `prepare`."""
         for index in range(0 if self._work.is_async else self._instances):
             ready: Future[None] = Future()
             name = f"{self._work.name}-{index}"
             threading.Thread(target=self._serve, args=(prepare, ready), name=name, daemon=True).start()
             ready.result()
-        self._work.count(self._instances)
+        self._work.enable_metrics(self._instances)
         watchdog.start()
 
     def close(self) -> None:
@@ -109,56 +117,48 @@ class Runner:
         if self._guard and call.regrouped:
             self._guard.refuse_if_failed()
         if self._work.is_async:
-            return loop.create_task(self._await(inputs, call))
+            return loop.create_task(self._run_async(inputs, call))
         answer: Answer = loop.create_future()
-        size = size_of(inputs)
-        short = self._short and not self._guard and self._short.is_short(self._scale(inputs))
-        if short and not self._on_threads:
-            self._run_here(inputs, size, call, answer)
-        elif short and self._instances == 1:
-            # Not to the thread, which under a backlog would never be idle, and so would get every pass.
-            self._next.append((inputs, size, call, answer))
+        # The watchdog's thread cannot read the loop's clock.
+        deadline = time.monotonic() + call.deadline - loop.time()
+        if self._may_run_on_the_loop(inputs):
+            _resolve(answer, self._run(inputs, call, deadline))
         else:
-            if self._on_threads < self._instances:  # one that waits its turn needs no core
+            if self._unfinished_jobs < self._instances:  # a job that has to wait uses no core
                 self._cores.busy_instances += 1
-            self._on_threads += 1
-            self._jobs.put((inputs, size, call, time.monotonic() + call.deadline - loop.time(), answer))
+            self._unfinished_jobs += 1
+            self._jobs.put((inputs, call, deadline, answer))
         return answer
 
-    def _scale(self, inputs: Tensors) -> Hashable:
-        """Each free size by its power of two. Bytes would not do: attention costs more for one long row."""
-        return tuple([inputs[name].shape[axis].bit_length() for name, axis in self._free_axes])
+    def _may_run_on_the_loop(self, inputs: Tensors) -> bool:
+        # While a thread has a job, a pass here would overtake it, and could be one more than `instances`.
+        if self._short_passes is None or self._guard or self._unfinished_jobs:
+            return False
+        return self._short_passes.is_short(inputs)
 
-    def _run_here(self, inputs: Tensors, size: int, call: Call, answer: Answer) -> None:
-        try:
-            if not answer.done():
-                left = call.deadline - answer.get_loop().time()
-                answer.set_result(self._run(inputs, size, call, time.monotonic() + left))
-        except Exception as error:
-            answer.set_exception(as_serving_error(error))  # which drops the traceback
-
-    def _run(self, inputs: Tensors, size: int, call: Call, deadline: float) -> Tensors:
+    def _run(self, inputs: Tensors, call: Call, deadline: float) -> _Outcome:
+        """Run one pass on the calling thread, where the watchdog can see it."""
         key = object()
         watchdog.running[key] = self._work.name, max(deadline, time.monotonic() + self._timeout)
-        # The clock also counts waiting for a core or the GIL. The thread's time does not, but costs more.
-        short = self._short
         started = time.perf_counter()
-        spent = time.thread_time() if short and short.doubts else None
+        # CPU time, because the wall clock also counts waits for a core or for the GIL.
+        cpu_started = time.thread_time() if self._short_passes else 0.0
         try:
-            outputs = self._work.run(inputs, size)
+            outputs = self._work.run(inputs)
             if call.regrouped and (guard := self._guard):
                 guard.check(inputs, outputs)
+        except Exception as error:
+            # Its time is not recorded, since it may have failed before the costly part.
+            return as_serving_error(error)  # which drops the traceback
         finally:
             del watchdog.running[key]
             call.seconds = time.perf_counter() - started
-        # Not after a failure, which may have come before the costly part.
-        if short and spent is not None:
-            short.note(self._scale(inputs), time.thread_time() - spent)
-        elif short:
-            short.glance(self._scale(inputs), call.seconds)
+        if self._short_passes:
+            self._short_passes.record(inputs, time.thread_time() - cpu_started)
         return outputs
 
     def _serve(self, prepare: Callable[[], None], ready: Future[None]) -> None:
+        """The life of an instance's thread."""
         try:
             prepare()
         except BaseException as error:
@@ -166,35 +166,24 @@ class Runner:
             return
         ready.set_result(None)
         while job := self._jobs.get():
-            self._take(*job)
+            self._run_job(*job)
             del job  # or an idle model would hold on to its last batch
 
-    def _take(self, inputs: Tensors, size: int, call: Call, deadline: float, answer: Answer) -> None:
-        outcome: Tensors | Exception = {}
-        if not answer.cancelled():
-            try:
-                outcome = self._run(inputs, size, call, deadline)
-            except Exception as error:
-                outcome = as_serving_error(error)
+    def _run_job(self, inputs: Tensors, call: Call, deadline: float, answer: Answer) -> None:
+        outcome = {} if answer.cancelled() else self._run(inputs, call, deadline)
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            answer.get_loop().call_soon_threadsafe(self._settle, answer, outcome)
+            answer.get_loop().call_soon_threadsafe(self._finish_job, answer, outcome)
 
-    def _settle(self, answer: Answer, outcome: Tensors | Exception) -> None:
-        self._on_threads -= 1
-        if self._on_threads < self._instances:
+    def _finish_job(self, answer: Answer, outcome: _Outcome) -> None:
+        self._unfinished_jobs -= 1
+        if self._unfinished_jobs < self._instances:
             self._cores.busy_instances -= 1
-        while self._next and not self._on_threads:
-            self._run_here(*self._next.pop(0))
-        if answer.done():
-            return
-        if isinstance(outcome, Exception):
-            answer.set_exception(outcome)
-        else:
-            answer.set_result(outcome)
+        if not answer.done():
+            _resolve(answer, outcome)
 
-    async def _await(self, inputs: Tensors, call: Call) -> Tensors:
-        async with self._slots:
-            # The second of grace lets a function that is only slow be cancelled at its deadline.
+    async def _run_async(self, inputs: Tensors, call: Call) -> Tensors:
+        async with self._async_slots:
+            # The extra second lets a function that is only slow be cancelled before it counts as hung.
             left = call.deadline - asyncio.get_running_loop().time() + 1
             key = object()
             started = time.perf_counter()
@@ -207,3 +196,10 @@ class Runner:
             finally:
                 call.seconds = time.perf_counter() - started
                 del watchdog.running[key]
+
+
+def _resolve(answer: Answer, outcome: _Outcome) -> None:
+    if isinstance(outcome, Exception):
+        answer.set_exception(outcome)
+    else:
+        answer.set_result(outcome)
