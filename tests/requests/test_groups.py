@@ -19,6 +19,7 @@ from ensemble_runtime.errors import (
 )
 from tests.faults.sockets import connect
 from tests.graph.graphs import build, call, model, nothing_left, now, request, tensor
+from tests.graph.spans import OpenSpans
 from tests.protocol import test_fast_path
 from tests.serving import python_model, serve, service
 
@@ -261,6 +262,15 @@ async def test_a_class_that_cannot_be_aligned_fails_only_its_own_request():
 
     endpoint = build("combine: {method: vote}", a=classes(("p", "q")), b=classes(("q", "p")))
     assert await outcomes(arrive(endpoint, rows_of(0, 7, 1))) == [[0], ModelError, [1]]
+
+
+async def test_the_span_of_a_step_ends_once_when_its_last_caller_leaves(monkeypatch, caplog):
+    spans = OpenSpans(monkeypatch)
+    endpoint = build({}, a=model(seconds=1))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(endpoint.infer(request(), spans.tracer.start_span("request")), 0.5)
+    await asyncio.sleep(0.001)
+    assert (spans.names, caplog.messages) == (["request"], [])
 
 
 async def test_the_metrics_of_a_step_count_requests_and_not_groups():

@@ -413,6 +413,7 @@ class StepCall:
         if not self._waiting:
             if self.span is not None:
                 tracing.end(self.span, outcome)
+                self.span = None
             if self._future:
                 self._future.cancel()
             # The work refers to this step too, and such a cycle would keep its tensors in memory.
