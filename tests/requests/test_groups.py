@@ -273,6 +273,15 @@ async def test_the_span_of_a_step_ends_once_when_its_last_caller_leaves(monkeypa
     assert (spans.names, caplog.messages) == (["request"], [])
 
 
+async def test_the_span_of_a_step_ends_if_the_model_refuses_its_inputs(monkeypatch):
+    spans = OpenSpans(monkeypatch)
+    three_columns = model(lambda x: np.ones((len(x), 3)), gives="y FP32 batch -1")
+    endpoint = build(CHAIN, a=three_columns, b=model())
+    with pytest.raises(InvalidError, match="step 'b'"):
+        await endpoint.infer(request(), spans.tracer.start_span("request"))
+    assert spans.names == ["request"]
+
+
 async def test_the_metrics_of_a_step_count_requests_and_not_groups():
     def counted():
         failures = REGISTRY.get_sample_value(

@@ -196,7 +196,12 @@ class Run(Generic[C]):
             keep = node.name in job.route.readers
             step.follow(self._loop.create_task(stream_rows(node.model, inputs, call, job.emit, names, keep)))
         else:
-            entry = node.model.submit(inputs, len(self.callers), call, step.deliver)
+            try:
+                entry = node.model.submit(inputs, len(self.callers), call, step.deliver)
+            except ServingError as error:  # the inputs do not fit the model
+                if step.span is not None:
+                    tracing.end(step.span, error.kind)
+                raise
             step.cancel = partial(node.model.drop, entry)
         self.running[node.name] = step
         self.steps_begun += 1
