@@ -1,7 +1,9 @@
 """Like requests that arrive together travel the graph as one group, and no caller can tell."""
 
 import asyncio
+import gc
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -280,6 +282,21 @@ async def test_the_span_of_a_step_ends_if_the_model_refuses_its_inputs(monkeypat
     with pytest.raises(InvalidError, match="step 'b'"):
         await endpoint.infer(request(), spans.tracer.start_span("request"))
     assert spans.names == ["request"]
+
+
+async def test_a_stream_that_a_full_queue_holds_back_frees_its_tensors_without_the_collector():
+    endpoint = build({}, Policy(max_queued_rows=1), a=(stub := model(seconds=1, max_rows=1)))
+    x = np.ones((3, 2), np.float32)
+    reference = weakref.ref(x)
+    gc.disable()
+    try:
+        assert len([response async for response in endpoint.stream(request(x))]) == 4
+        del x
+        stub.seen.clear()
+        await asyncio.sleep(0.001)
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 async def test_the_metrics_of_a_step_count_requests_and_not_groups():

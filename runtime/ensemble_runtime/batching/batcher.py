@@ -91,7 +91,8 @@ class Batcher:
         if not call.suspect:  # a second try has been admitted already
             _, refusal = self.admit(1, layout.rows, call.priority, call.deadline - self._loop.time())
             if refusal:
-                raise refusal
+                # A copy, or this frame and the error's traceback would keep each other, and the inputs.
+                raise type(refusal)(*refusal.args)
         answer: Answer = self._loop.create_future()
         if not self.signature.batched:
             inputs = rows.stack((), inputs, 1)
