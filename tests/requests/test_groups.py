@@ -14,6 +14,7 @@ from ensemble_runtime.errors import (
     DeadlineError,
     InvalidError,
     LostReplicaError,
+    MixedRowsError,
     ModelError,
     OverloadedError,
     ServingError,
@@ -297,6 +298,30 @@ async def test_a_stream_that_a_full_queue_holds_back_frees_its_tensors_without_t
         assert reference() is None
     finally:
         gc.enable()
+
+
+async def test_once_a_replica_finds_that_a_model_mixes_rows_no_shared_batch_of_that_group_is_used():
+    stub = model(max_rows=2, instances=8)
+    passes = {}
+
+    def infer(inputs, _):
+        numbers = tuple(inputs["x"][:, 0])
+        passes[numbers] = asyncio.get_running_loop().create_future()
+        return passes[numbers]
+
+    stub.infer = infer
+    tasks = arrive(build({}, a=stub), rows_of(0, 1, 2, 3))
+    await asyncio.sleep(1)
+    passes[0, 1].set_exception(MixedRowsError("its rows affect each other"))
+    await asyncio.sleep(1)
+    # The other shared batch ends in the same turn as a second try of one of its requests.
+    for numbers in [(0,), (2,), (2, 3)]:
+        passes[numbers].set_result({"y": np.repeat(numbers, 2).reshape(-1, 2)})
+    await asyncio.sleep(1)
+    for number in (1, 3):
+        if not passes[number,].done():
+            passes[number,].set_result({"y": np.full((1, 2), number)})
+    assert await outcomes(tasks) == [[[number] * 2] for number in range(4)]
 
 
 async def test_the_metrics_of_a_step_count_requests_and_not_groups():

@@ -235,7 +235,8 @@ class Batcher:
         else:
             self._flow.record_model_time(batch.call.seconds, batch.rows)
         for part, result in results:
-            self._answer(part.entry, part.requests, result)
+            if not (part.entry.runs_whole and batch.call.regrouped):  # else each is being run again, alone
+                self._answer(part.entry, part.requests, result)
 
     def _retry(self, batch: Batch, error: ServingError) -> None:
         if isinstance(error, MixedRowsError) and batch.call.regrouped:
