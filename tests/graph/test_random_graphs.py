@@ -1,151 +1,225 @@
-"""Whatever the graph, the timing and the company, a request gets what a plain evaluation gives it.
+"""Whatever the graph, the timing, the failures and the other requests, a request gets what it gets alone.
 
-The reference takes one row at a time through one step at a time, and shares no code with the server.
+`randomized/cases.py` makes the graphs and requests, `service.py` serves them, and `reference.py` says what
+each request should get. To try other seeds: RANDOM_GRAPH_SEEDS=1000:3000 pytest <this file>
 """
 
 import asyncio
-import functools
+import gc
+import itertools
+import math
+import os
 import random
-import statistics
+from collections import Counter
 
-import numpy as np
 import pytest
 
-from ensemble_runtime.errors import ModelError
-from tests.graph.graphs import build, call, model, nothing_left
+from ensemble_runtime.graph import steps
+from tests.graph.graphs import nothing_left
+from tests.graph.randomized.cases import SERVICE_TIMEOUT, TICK, Case
+from tests.graph.randomized.models import IDS_EACH
+from tests.graph.randomized.reference import Alone
+from tests.graph.randomized.service import Service
+from tests.graph.spans import OpenSpans
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.looptime(noop_cycles=0)  # idle turns before each step of the clock are slow
 
-POISON = 13  # a fragile model fails on a request whose `tag` is this
+SEEDS = range(*map(int, os.getenv("RANDOM_GRAPH_SEEDS", "0:300").split(":")))
+LINGER_SECONDS = 0.011  # an endpoint waits a little less than this for more gRPC calls
 
-
-class Failed(Exception):
-    pass
-
-
-def arithmetic(number, p, q):
-    """Whole numbers and, through the means, short binary fractions: exact in any order of summing."""
-    return (p * (number % 3 + 1) + q + number) % 17
-
-
-class Case:
-    def __init__(self, chance):
-        self.chance, self.steps, self.models, self.fragile = chance, {}, {}, set()
-        self.plain = chance.random() < 0.4  # only what the door allows
-        self.readable = ["request.x"]
-        self.readable.append(self.add_model())
-        for _ in range(chance.randint(1, 7)):
-            kinds = [self.add_model, self.add_combine, *([] if self.plain else [self.add_cascade])]
-            self.readable.append(chance.choice(kinds)())
-        self.outputs = [*chance.sample(self.readable[1:-1], chance.randint(0, 1)), self.readable[-1]]
-
-    def add(self, **step):
-        name = f"s{len(self.steps)}"
-        self.steps[name] = {"name": name, **step}
-        return name
-
-    def add_model(self, **fields):
-        chance, number = self.chance, len(self.steps)
-        fragile, dim = chance.random() < 0.25, "batch" if self.plain else chance.choice(["batch", "rows"])
-
-        def function(p, q, tag):
-            if fragile and tag == POISON:
-                raise ValueError("poison")
-            return arithmetic(number, p, q)
-
-        self.fragile |= {f"s{number}"} if fragile else set()
-        self.models[f"m{number}"] = model(
-            function,
-            [f"p FP64 {dim} 2", f"q FP64 {dim} 2", "tag INT64"],
-            f"y FP64 {dim} 2",
-            seconds=chance.choice([0, 0.01, 0.1]),
-            max_rows=chance.randint(1, 6),
-            instances=chance.randint(1, 3),
-        )
-        inputs = {"p": chance.choice(self.readable), "q": chance.choice(self.readable), "tag": "request.tag"}
-        return self.add(model=f"m{number}", inputs=inputs, **fields)
-
-    def add_combine(self):
-        chance = self.chance
-        method = chance.choice(["mean", "median", "vote"])
-        members = chance.sample(self.readable, min(len(self.readable), 2 if method != "median" else 3))
-        least = None if self.plain else chance.choice([None, 1])
-        return self.add(combine={"method": method, "of": members, "minMembers": least})
-
-    def add_cascade(self):
-        chance, members = self.chance, []
-        for _ in range(chance.randint(1, 2)):
-            when = {"tensor": chance.choice(self.readable), "maxBelow": chance.choice([0, 8, 12, 99])}
-            if chance.random() < 0.7:
-                members.append(self.add_model(when=when))
-            else:
-                of = [self.add_model(), chance.choice(self.readable)]
-                members.append(self.add(combine={"method": "mean", "of": of}, when=when))
-        # A last member that cannot fail, since whether others ran would then depend on the other rows.
-        return self.add(combine={"method": "fallback", "of": [*members, "request.x"], "minMembers": 1})
-
-    def spec(self):
-        steps = list(self.steps.values())
-        self.chance.shuffle(steps)
-        return {"steps": steps, "outputs": {name: name for name in self.outputs}}
-
-    def evaluate(self, output, row, tag):
-        @functools.cache
-        def value(name):
-            """None where a `when` leaves the row out."""
-            if name == "request.x":
-                return row
-            step = self.steps[name]
-            if "when" in step and max(value(step["when"]["tensor"])) >= step["when"]["maxBelow"]:
-                return None
-            if "model" in step:
-                pairs = zip(value(step["inputs"]["p"]), value(step["inputs"]["q"]), strict=True)
-                if name in self.fragile and tag == POISON:
-                    raise Failed
-                return [arithmetic(int(name[1:]), p, q) for p, q in pairs]
-            combine, answers = step["combine"], []
-            for member in combine["of"]:
-                try:
-                    answers.append(value(member))
-                except Failed:
-                    if not combine.get("minMembers"):
-                        raise
-            if not answers:
-                raise Failed
-            if combine["method"] == "fallback":
-                return next(answer for answer in answers if answer is not None)
-            if combine["method"] == "vote":
-                return [sum(a.index(max(a)) == k for a in answers) / len(answers) for k in (0, 1)]
-            join = statistics.mean if combine["method"] == "mean" else statistics.median
-            return [join(column) for column in zip(*answers, strict=True)]
-
-        return value(output)
+# Each of these must have gone into an answer that was checked, and that came out of a group of several.
+FEATURES = {
+    *[
+        "mean",
+        "median",
+        "vote",
+        "concat",
+        "all",
+        "fallback",
+        "weights",
+        "minMembers",
+        "labels in other orders",
+    ],
+    *["maxBelow", "equals", "when by scalar", "when on a combine"],
+    *["batched", "unbatched", "mixing", "one-to-many", "remote"],
+    *["columns", "tokens", "words", "classes", "features", "query", "bias", "scale"],
+    *["parameters", "defaults", "chosen outputs", "classification", "priority", "zero rows", "traced"],
+}
+OUTCOMES = {
+    *["missing members", "an answer after a step's timeout", "an answer after a combine's timeout"],
+    *["answered by submit", "answered by infer", "answered by infer_lingering", "answered by stream"],
+    *["model", "invalid", "unavailable", "deadline", "its own deadline", "left"],
+    *["overloaded", "refused after it began", "answered without a member that refused it"],
+    *["a stream of several slices", "a padded batch", "mixed rows", "a replica lost by chance"],
+}
 
 
-async def check(case, endpoint, chance):
-    """One request at some moment. Gives how it ended."""
-    rows = [[chance.randrange(17), chance.randrange(17)] for _ in range(chance.randint(0, 7))]
-    tag = chance.choice([0, 0, 0, POISON]) if rows else 0
-    wanted = chance.sample(case.outputs, chance.randint(1, len(case.outputs)))
-    await asyncio.sleep(chance.choice([0, 0, 0.05]))
-    asking = call(endpoint, np.array(rows, np.float64).reshape(-1, 2), wanted, {"tag": tag})
-    try:
-        expected = {name: [case.evaluate(name, row, tag) for row in rows] for name in wanted}
-    except Failed:
-        with pytest.raises(ModelError, match=r"step 's\d+': poison"):
-            await asking
-        return "failed"
-    response = await asking
-    assert {name: array.tolist() for name, array in response.outputs.items()} == expected, case.steps
-    return "short of members" if "missing_members" in response.parameters else "answered"
+@pytest.fixture
+def no_collector():
+    """So that a tensor in a reference cycle stays, and is noticed."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
-async def test_random_graphs_agree_with_a_plain_sequential_evaluation():
-    outcomes = set()
+async def on_a_thread(function, *arguments):
+    """A real thread would take real time, and so make a seed's outcome differ from run to run."""
+    await asyncio.sleep(0.001)
+    return function(*arguments)
+
+
+@pytest.mark.parametrize("linked", [False, True], ids=["in one process", "over links"])
+async def test_a_request_gets_what_it_gets_alone(linked, no_collector, monkeypatch, caplog):
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(loop, "run_in_executor", lambda _, *call: loop.create_task(on_a_thread(*call)))
+    monkeypatch.setattr(steps, "_LONG_ELEMENTS", 60)
+    spans = OpenSpans(monkeypatch)
+    tasks = asyncio.all_tasks()
+    seen = set()
     async with nothing_left():
-        for seed in range(250):
-            chance = random.Random(seed)
-            case = Case(chance)
-            endpoint = build(case.spec(), **case.models)
-            outcomes.update(await asyncio.gather(*(check(case, endpoint, chance) for _ in range(8))))
-    assert outcomes == {"answered", "short of members", "failed"}
+        for seed in SEEDS:
+            case = Case(random.Random(2 * seed + linked))
+            try:
+                service = Service(case, linked, spans.tracer)
+                await asyncio.gather(*[service.send(ask) for ask in case.asks])
+                await asyncio.sleep(LINGER_SECONDS)
+                for ask in case.asks:
+                    seen.update(check(service, ask))
+                seen.update(service.events)
+                assert service.called_too_late == []
+                assert asyncio.all_tasks() == tasks
+                assert [timer for timer in loop._scheduled if not timer.cancelled()] == []
+                assert not any(batcher._queue.rows or batcher._retries for batcher in service.batchers)
+                assert [array() for array in service.arrays if array() is not None] == []
+                assert spans.names == []
+                assert caplog.messages == []
+            except Exception as error:
+                error.add_note(
+                    "\n".join(map(str, [f"seed {seed}", *case.steps.values(), *case.models.values()]))
+                )
+                raise
+    assert (FEATURES | OUTCOMES) - seen == set()
+    assert ("a batch halved in the model's pod" in seen) == linked
+
+
+def check(service, ask):
+    """Compare how a request ended, and what the models did for it, with the reference. Say what it showed."""
+    endings = service.endings[ask.number]
+    assert len(endings) == 1 or (not endings and ask.leaves), ask
+    alone = Alone(service.case, ask)
+    check_no_extra_work(service, ask, alone)
+    if not endings:
+        return {"left"}
+    (ending,) = endings
+    timeout = ask.timeout or SERVICE_TIMEOUT
+    late = ending.seconds - timeout
+    assert late < (LINGER_SECONDS if ask.way == "infer_lingering" else 1e-5), (ask, ending)
+
+    if ending.error == "overloaded":  # which promises that nothing was computed
+        assert service.refusing
+        assert not any(work_for(service, ask, model) for model in service.work), (ask, ending)
+        return {"overloaded"}
+    if service.refusing and "may have been computed" in ending.message:
+        return {"refused after it began"}
+    if ask.way == "stream" and "rows affect each other" in ending.message:  # it cannot be sent in slices
+        return set()
+
+    # Which requests a full queue turns away depends on the order of passes, so any such steps will do.
+    refusing = [name for name, step in service.case.steps.items() if step.get("model") in service.refusing]
+    choices = (
+        names for count in range(len(refusing) + 1) for names in itertools.combinations(refusing, count)
+    )
+    for refused in choices:
+        candidate = Alone(service.case, ask, refused) if refused else alone
+        if ending.error == "deadline" and late > -1e-5:
+            if timeout < TICK or candidate.outcome.at * TICK > timeout:
+                return {"its own deadline"}
+        elif agrees(ending, candidate):
+            if ending.error:
+                return {ending.error}
+            check_needed_work(service, ask, candidate)
+            shown = features_of(service.case, ask, candidate) if ending.shared_a_group else set()
+            return {f"answered by {ask.way}", *shown, *setbacks_of(service.case, candidate.outcome, refused)}
+    raise AssertionError(f"{ask}\ngot {ending}\nbut alone it gets {alone.outcome}")
+
+
+def agrees(ending, alone):
+    expected = alone.outcome
+    if round(ending.seconds / TICK) != expected.at:
+        return False
+    if ending.error or expected.errors:
+        return ending.error in expected.errors
+    return is_close(ending.outputs, expected.tensors) and expected.missing <= ending.missing <= alone.may_miss
+
+
+def is_close(got, expected):
+    if isinstance(expected, dict):
+        return got.keys() == expected.keys() and all(is_close(got[name], expected[name]) for name in got)
+    if isinstance(expected, list):
+        return isinstance(got, list) and len(got) == len(expected) and all(map(is_close, got, expected))
+    return got == expected or (isinstance(got, float) and math.isclose(got, expected, abs_tol=1e-9))
+
+
+def work_for(service, ask, model):
+    return Counter({id: count for id, count in service.work[model].items() if id // IDS_EACH == ask.number})
+
+
+def work_of(case, alone, model, steps):
+    own = [name for name in steps if case.steps[name].get("model") == model]
+    return Counter(id for name in own for id in alone.work.get(name, ()))
+
+
+def check_no_extra_work(service, ask, alone):
+    """Each step sees a request once at most. Only a batched model that has failed may see a row again."""
+    case = service.case
+    for model in case.models.values():
+        if model.kind == "batched" and model.name in service.failed:
+            continue
+        done = work_for(service, ask, model.name)
+        if service.refusing:  # a refusal may have changed which rows a `when` chose
+            callers = sum(step.get("model") == model.name for step in case.steps.values())
+            assert max(done.values(), default=0) <= callers, (ask, model)
+        else:
+            assert done <= work_of(case, alone, model.name, case.steps), (ask, model)
+
+
+def check_needed_work(service, ask, alone):
+    for model in service.case.models:
+        needed = work_of(service.case, alone, model, alone.outcome.used)
+        assert needed <= work_for(service, ask, model), (ask, model)
+
+
+def setbacks_of(case, outcome, refused):
+    has = {
+        "missing members": outcome.missing,
+        "answered without a member that refused it": refused,
+        "an answer after a step's timeout": outcome.at in [case.ticks.get(name) for name in outcome.missing],
+        "an answer after a combine's timeout": outcome.at in [case.ticks.get(name) for name in outcome.used],
+    }
+    return {name for name, value in has.items() if value}
+
+
+def features_of(case, ask, alone):
+    outcome = alone.outcome
+    has = {
+        "parameters": ask.scalars_as_parameters and "scale" in ask.values,
+        "defaults": "scale" in ask.omitted and "scale" in case.sent,
+        "chosen outputs": ask.outputs and len(ask.outputs) < len(case.outputs),
+        "classification": ask.outputs and any(ask.outputs.values()),
+        "priority": ask.priority,
+        "traced": ask.is_traced,
+        "zero rows": [] in outcome.tensors.values(),
+    }
+    features = {name for name, value in has.items() if value}
+    for step in [case.steps[name] for name in outcome.used]:
+        if "model" in step:
+            model = case.models[step["model"]]
+            features |= {model.kind, *model.takes}
+        else:
+            features |= {step["combine"]["method"], *step["combine"]}
+            if len({alone.labels(member) for member in step["combine"]["of"]}) > 1:
+                features.add("labels in other orders")
+        if when := step.get("when"):
+            features |= {*when, "when by scalar" if when["tensor"] == "request.mode" else "when by row"}
+            features |= {"when on a combine"} if "combine" in step else set()
+    return features
