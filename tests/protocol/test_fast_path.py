@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.faults.sockets import connect, read_to_end
 from tests.serving import python_model, serve, service
 
-KINDS = ("plain", "plain", "plain", "lower case", "chunked", "large", "wrong", "metadata")
+KINDS = ("plain", "plain", "plain", "lower case", "chunked", "large", "wrong", "metadata", "h2c")
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +27,8 @@ def request(kind, number, headers=""):
     body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "data": [number] * 2}]})
     body += " " * 100_000 * (kind == "large")
     head = f"POST /v2/models/test/infer HTTP/1.1\r\nHost: localhost\r\n{headers}"
+    if kind == "h2c":  # which Java's HttpClient asks for by default
+        head += "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
     if kind == "chunked":
         return f"{head}Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n{body}\r\n0\r\n\r\n".encode()
     length = "content-length" if kind == "lower case" else "Content-Length"
@@ -37,6 +39,11 @@ def reply_in(stream):
     status = int(stream.readline().split()[1])
     headers = http.client.parse_headers(stream)
     return status, headers, json.loads(stream.read(int(headers["Content-Length"])))
+
+
+def came_through_aiohttp(headers):
+    """The two are meant to look alike from outside, and differ only in that aiohttp names itself."""
+    return "aiohttp" in headers.get("Server", "")
 
 
 bursts = st.tuples(
@@ -66,7 +73,7 @@ def test_plain_requests_return_to_the_fast_path_after_another_kind(served):
         through_aiohttp = []
         for kind in ("plain", "metadata", "plain", "metadata", "wrong"):
             connection.sendall(request(kind, 1))
-            through_aiohttp.append("Server" in reply_in(stream)[1])
+            through_aiohttp.append(came_through_aiohttp(reply_in(stream)[1]))
     assert through_aiohttp == [False, True, False, True, False]
 
 
@@ -80,10 +87,17 @@ def test_a_connection_returns_to_the_fast_path_however_its_last_requests_came(se
         for piece in (data[:cut], data[cut:]):
             connection.sendall(piece)
             served.http.get(f"{served.url}/v2/health/live")  # so the server has read that packet
-        assert ["Server" in reply_in(stream)[1] for _ in kinds] == [True] * len(kinds)
+        assert [came_through_aiohttp(reply_in(stream)[1]) for _ in kinds] == [True] * len(kinds)
         connection.sendall(request("plain", 1))
         status, headers, _ = reply_in(stream)
-    assert (status, "Server" in headers) == (200, False)
+    assert (status, came_through_aiohttp(headers)) == (200, False)
+
+
+def test_requests_behind_one_that_asks_for_an_upgrade_are_answered(served):
+    kinds = ["h2c", "plain", "h2c", "h2c", "large", "plain"]
+    with connect(served) as connection, connection.makefile("rb") as stream:
+        connection.sendall(b"".join(request(kind, number) for number, kind in enumerate(kinds)))
+        assert [reply_in(stream)[2]["outputs"][0]["data"][0] for _ in kinds] == [0, 2, 4, 6, 8, 10]
 
 
 def test_the_rest_of_a_refused_body_is_not_taken_for_a_request(served):

@@ -4,7 +4,7 @@ All use of aiohttp's undocumented parts is in this file.
 
 aiohttp bounds neither the time that a request takes to arrive, nor the time that a response waits to be
 read, nor the number of connections. A timer for each request would show in the throughput, so one sweep
-looks at every connection each second. Sweeps are counted, not timed: a stall here is no fault of a caller.
+looks at every connection each second. Limits count sweeps, so a stall of the server costs a caller nothing.
 """
 
 import asyncio
@@ -33,23 +33,22 @@ class _Connection(web.RequestHandler):
             server,
             loop=asyncio.get_running_loop(),
             access_log=None,  # type: ignore[arg-type]
-            keepalive_timeout=2
-            ** 30,  # it cannot see the fast path's requests; the sweep ends idle connections
+            keepalive_timeout=2**30,  # never: aiohttp would take a connection on the fast path for idle
             auto_decompress=False,  # it would inflate even a body that has been refused, and never yield
         )
+        self.idle_sweeps = 0  # since the latest request came or was answered
         self._server = server
         self._admission = admission
         self._fast_path: FastPath | None = server.fast_path(self)  # None once the connection is lost
-        self._handed_over: RequestCounter | None = None  # while aiohttp has the connection
-        self._half_closed: HalfClosedTransport | None = None
-        self._writer: Any = None  # of aiohttp's latest response
-        self._queued = b""  # came while the fast path was answering
-        self.body: StreamReader = EMPTY_PAYLOAD  # of the latest request
-        self.handling = self._in_head = False
-        self.waited = 0  # sweeps since its latest request came or was answered
-        self._moved = 0  # bytes since the last sweep
-        self._patience: float = limits.BODY_STALL_SECONDS
-        self._held = self._unsent = 0  # of a response that the caller is slow to read: at first, and now
+        self._handed_over: RequestCounter | None = None  # set while aiohttp has the connection
+        self._body: StreamReader = EMPTY_PAYLOAD  # of aiohttp's latest request
+        self._writer: Any = None  # set while aiohttp handles a request
+        self._in_head = False  # aiohttp has only part of a request's head
+        self._pipelined = b""  # came while the fast path was answering
+        self._held_bytes = 0  # charged for a response that the caller is slow to read
+        self._unsent_bytes = 0  # of that response, at the last sweep
+        self._moved_bytes = 0  # in either direction, since the last sweep
+        self._seconds_left: float = limits.BODY_STALL_SECONDS  # before a stalled transfer is ended
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -58,44 +57,39 @@ class _Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._server.open.pop(self, None)
-        self._let_go()
+        self._release_response()
         if self._fast_path:
             self._fast_path.abandon()
-        self._fast_path = None
-        self._writer = None
+        self._fast_path = self._writer = None
         self._hand_back()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         fast_path = self._fast_path
-        if (
-            fast_path is None or not data
-        ):  # aiohttp calls this with no data, to go on with what it has buffered
-            super().data_received(data)
-            return
-        if self._handed_over:
-            if not (self._handed_over.is_idle and self.body.is_eof()):
-                self._moved += len(data)
-                self.hand_over(data)
-                return
+        if self._handed_over and data and self._handed_over.is_idle and self._body.is_eof():
             self._hand_back()
-        if fast_path.ticket:  # pipelined, so it must wait its turn
-            self._queued += data
+        if fast_path is None or not data:  # aiohttp passes no data when it resumes with what it has buffered
+            super().data_received(data)
+        elif self._handed_over:
+            self._moved_bytes += len(data)
+            self.hand_over(data)
+        elif fast_path.ticket:
+            self._pipelined += data
             self._wire.pause_reading()
-        elif self._held:  # aiohttp knows how to wait for a caller who does not read
+        elif self._held_bytes:  # aiohttp knows how to wait for a caller who does not read
             fast_path.raw += data
             fast_path.leave()
         else:
-            self.waited = self.waited if fast_path.raw else 0
+            self.idle_sweeps = self.idle_sweeps if fast_path.raw else 0
             fast_path.feed(data)
 
     def hand_over(self, data: bytes) -> None:
         if self._handed_over is None:
             self._handed_over = RequestCounter()
-        self._handed_over.feed(data)
-        if not self.handling and self.body.is_eof():
+        if self._writer is None and self._body.is_eof():
             self._in_head = True
-        super().data_received(data)
+        for piece in self._handed_over.feed(data):
+            super().data_received(piece)
 
     def _hand_back(self) -> None:
         if self._handed_over:
@@ -104,109 +98,109 @@ class _Connection(web.RequestHandler):
         self._in_head = False
 
     def answered(self, head: str, body: bytes) -> None:
-        self.waited = 0
+        self.idle_sweeps = 0
         if not self._wire.is_closing():
             start = f"{head}Date: {rfc822_formatted_time()}\r\n\r\n".encode()
             # One piece is quicker to send, but a small request may have an answer too long to copy.
             self._wire.writelines((start + body,) if len(body) < _JOINED_BYTES else (start, body))
-            if self._queued:
-                data, self._queued = self._queued, b""
+            if data := self._pipelined:
+                self._pipelined = b""
                 self._wire.resume_reading()
                 self.hand_over(data)
-            elif self._half_closed:
+            elif isinstance(self._wire, HalfClosedTransport):
                 self._wire.close()
 
-    def begin(self, body: StreamReader, writer: Any) -> None:
-        self.body, self.handling, self._in_head, self.waited = body, True, False, 0
+    def begin_request(self, body: StreamReader, writer: Any) -> None:
+        self._body = body
         self._writer = writer
-        self._patience = limits.BODY_STALL_SECONDS
+        self._in_head = False
+        self._seconds_left = limits.BODY_STALL_SECONDS
+        self.idle_sweeps = 0
 
     def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: float | None) -> None:
-        """aiohttp's word that a response has been written."""
-        self.handling = False
-        self.waited = 0
+        """aiohttp calls this once it has written a response."""
         self._writer = None
+        self.idle_sweeps = 0
         if self._handed_over:
-            self._handed_over.count_answer()
-            if not response.keep_alive:
-                self._handed_over.stop()
-        if self._half_closed and not self._owes_answer:
+            self._handed_over.count_answer(keeps_alive=bool(response.keep_alive))
+        if isinstance(self._wire, HalfClosedTransport) and not self._owes_answer:
             self._wire.close()
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """The caller will send no more. Stay open if it may still be waiting for an answer."""
         if not self._owes_answer:
             return False
-        if self._half_closed is None:
-            self._half_closed = HalfClosedTransport(self._wire)
-            self._wire = self.transport = self._half_closed  # type: ignore[assignment]
-            self._watch_half_closed(self._half_closed)
+        if not isinstance(self._wire, HalfClosedTransport):
+            self._wire = self.transport = HalfClosedTransport(self._wire)  # type: ignore[assignment]
+            self._watch_half_closed()
         return True
 
     @property
-    def _owes_answer(self) -> bool:
-        """Whether a request has arrived whole and has not been answered."""
+    def _is_answering(self) -> bool:
+        """Whether the fast path or aiohttp has a whole request in hand."""
         is_fast = self._fast_path is not None and self._fast_path.ticket is not None
-        queued = any(body.is_eof() for _, body in self._messages)
-        return is_fast or queued or (self.handling and self.body.is_eof())
+        return is_fast or (self._writer is not None and self._body.is_eof())
 
-    def _watch_half_closed(self, transport: HalfClosedTransport) -> None:
-        if transport.is_closing():
-            return
-        if not self._owes_answer:
-            transport.close()
+    @property
+    def _owes_answer(self) -> bool:
+        return self._is_answering or any(body.is_eof() for _, body in self._messages)
+
+    @property
+    def is_computing(self) -> bool:
+        """Whether the caller is waiting for the server, rather than sending, reading or idle."""
+        return self._is_answering and not self._held_bytes
+
+    def _watch_half_closed(self) -> None:
+        if self._wire.is_closing() or not self._owes_answer:
+            self._wire.close()
             return
         if not (self._writer and self._writer.output_size):
-            transport.send_first_byte()
-        if transport.is_closing() or transport.was_reset():
+            self._wire.send_first_byte()
+        if self._wire.is_closing() or self._wire.was_reset():
             self.drop()
         else:
-            self._loop.call_later(_HALF_CLOSED_POLL_SECONDS, self._watch_half_closed, transport)
+            self._loop.call_later(_HALF_CLOSED_POLL_SECONDS, self._watch_half_closed)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._held = self._unsent = self._wire.get_write_buffer_size()
-        self._admission.hold(self._held)
+        self._held_bytes = self._unsent_bytes = self._wire.get_write_buffer_size()
+        self._admission.hold(self._held_bytes)
 
     def resume_writing(self) -> None:
-        self._let_go()
+        self._release_response()
         super().resume_writing()
 
-    def _let_go(self) -> None:
-        if self._held:
-            self._admission.release(self._held)
-            self._moved += self._unsent
-            self._held = self._unsent = 0
-
-    @property
-    def computing(self) -> bool:
-        """Whether it waits for us, and not we for it."""
-        is_fast = self._fast_path is not None and self._fast_path.ticket is not None
-        return is_fast or (self.handling and self.body.is_eof() and not self._held)
+    def _release_response(self) -> None:
+        if self._held_bytes:
+            self._admission.release(self._held_bytes)
+            self._moved_bytes += self._unsent_bytes
+            self._held_bytes = self._unsent_bytes = 0
 
     def sweep(self, crowded: bool) -> None:
-        self.waited += 1
-        if self._fast_path and self._fast_path.raw and self.waited > 1:
-            self._fast_path.leave()  # a request that is slow to arrive
-        moved, self._moved = self._moved, 0
-        if self._held:
+        self.idle_sweeps += 1
+        if self._fast_path and self._fast_path.raw and self.idle_sweeps > 1:
+            self._fast_path.leave()  # the fast path does not time a request that is slow to arrive
+        if self._held_bytes:
             unsent = self._wire.get_write_buffer_size()
-            moved, self._unsent = moved + max(self._unsent - unsent, 0), unsent
-        elif self.computing or not (self.handling or self._in_head):
-            self._patience = limits.BODY_STALL_SECONDS
-            if self.waited > limits.IDLE_CONNECTION_SECONDS and not self.computing:
-                self.drop()
-            return
-        # Each byte buys a little time, so a trickle cannot hold its memory for ever.
-        rate, most = limits.SLOWEST_BYTES_A_SECOND, limits.BODY_STALL_SECONDS
-        if crowded and (self._held or self.body.total_bytes > limits.SMALL_BYTES):
-            rate, most = limits.CROWDED_BYTES_A_SECOND, limits.CROWDED_STALL_SECONDS
-        self._patience = min(self._patience + moved / rate, most) - 1
-        if self._patience > 0:
-            return
-        if self.handling and not self._held:
-            self.body.set_exception(InvalidError(f"the body stalled after {self.body.total_bytes} bytes"))
+            self._moved_bytes += max(self._unsent_bytes - unsent, 0)
+            self._unsent_bytes = unsent
+        if self._held_bytes or ((self._writer or self._in_head) and not self._is_answering):
+            self._end_if_too_slow(crowded)
         else:
+            self._seconds_left = limits.BODY_STALL_SECONDS
+            if self.idle_sweeps > limits.IDLE_CONNECTION_SECONDS and not self._is_answering:
+                self.drop()
+        self._moved_bytes = 0
+
+    def _end_if_too_slow(self, crowded: bool) -> None:
+        """A transfer loses a second at each sweep, and earns one for each second's worth of bytes."""
+        is_strict = crowded and (self._held_bytes or self._body.total_bytes > limits.SMALL_BYTES)
+        rate = limits.CROWDED_BYTES_A_SECOND if is_strict else limits.SLOWEST_BYTES_A_SECOND
+        most = limits.CROWDED_STALL_SECONDS if is_strict else limits.BODY_STALL_SECONDS
+        self._seconds_left = min(self._seconds_left + self._moved_bytes / rate, most) - 1
+        if self._seconds_left <= 0 and self._writer and not self._held_bytes:
+            self._body.set_exception(InvalidError(f"the body stalled after {self._body.total_bytes} bytes"))
+        elif self._seconds_left <= 0:
             self.drop()
 
     def drop(self) -> None:
@@ -231,16 +225,16 @@ class Server(web.Server):
         return _Connection(self, self._admission)
 
     def _request(self, message: Any, body: Any, connection: Any, writer: Any, task: Any) -> web.BaseRequest:
-        connection.begin(body, writer)
+        connection.begin_request(body, writer)
         return web.BaseRequest(message, body, connection, writer, task, self._loop)
 
     def admit(self, connection: _Connection) -> None:
-        """At the limit, those that have kept us waiting longest make room; many at once, to sort seldom."""
+        """At the limit, drop the connections that have been idle longest: many, so that sorting is rare."""
         self.open[connection] = None
         # The rest of the descriptors are for links, gRPC and the models' files.
         most = min(limits.CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4)
         if len(self.open) > most:
-            waiting = sorted((c for c in self.open if not c.computing), key=lambda c: -c.waited)
+            waiting = sorted((c for c in self.open if not c.is_computing), key=lambda c: -c.idle_sweeps)
             for stale in waiting[: 1 + most // 16]:
                 stale.drop()
 
