@@ -1,8 +1,9 @@
 # Prometheus rules. The chart fills in $window and $for, from monitoring.alerts.
+# The shares leave out invalid requests, or a flood of wrong keys would hide the failures.
 - alert: EnsembleRequestsFailing
   expr: |
     sum by (namespace, ensemble) (rate(ensemble_requests_total{outcome=~"model|unavailable|deadline"}[$window]))
-      / sum by (namespace, ensemble) (rate(ensemble_requests_total[$window])) > 0.05
+      / sum by (namespace, ensemble) (rate(ensemble_requests_total{outcome!="invalid"}[$window])) > 0.05
   for: $for
   labels: {severity: critical}
   annotations:
@@ -11,7 +12,7 @@
 - alert: EnsembleRefusingRequests
   expr: |
     sum by (namespace, ensemble) (rate(ensemble_requests_total{outcome="overloaded"}[$window]))
-      / sum by (namespace, ensemble) (rate(ensemble_requests_total[$window])) > 0.01
+      / sum by (namespace, ensemble) (rate(ensemble_requests_total{outcome!="invalid"}[$window])) > 0.01
   for: $for
   labels: {severity: warning}
   annotations:

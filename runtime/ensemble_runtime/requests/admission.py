@@ -2,13 +2,20 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from ensemble_runtime import limits
-from ensemble_runtime.errors import ModelError, OverloadedError, ServingError, UnauthorizedError
+from ensemble_runtime.errors import (
+    DeadlineError,
+    ModelError,
+    OverloadedError,
+    ServingError,
+    UnauthorizedError,
+)
 from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.protocol.messages import Request
 from ensemble_runtime.requests.keys import Keys
@@ -17,9 +24,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
+OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
 _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_LOGS = 0.1
+# A gRPC client gives up a little before our copy of its deadline, which was rounded up and then sent.
+_EARLY_SHARE = 0.01
+_EARLY_SECONDS = 0.02
 
 # Few, because converting a message takes several times its size in memory.
 _codec_threads = ThreadPoolExecutor(2, "codec")
@@ -40,22 +50,25 @@ class Admission:
         self.bytes = 0
         self._begun = 0
         self._ended = 0
-        self._counts = {n: {o: metrics.REQUESTS.labels(n, o) for o in _OUTCOMES} for n in names}
+        self._counts = {n: {o: metrics.REQUESTS.labels(n, o) for o in OUTCOMES} for n in names}
         self._seconds = {name: metrics.REQUEST_SECONDS.labels(name) for name in names}
         self._next_log = 0.0
         metrics.BYTES_IN_FLIGHT.set_function(lambda: self.bytes)
 
-    def admit(self, headers: Mapping[str, str], model: str = "") -> "Ticket":
-        """Check the key of an inference request, before its body is read. The ticket must be closed."""
-        self._begun += 1
-        ticket = Ticket(self, headers, model)
+    def admit(self, headers: Mapping[str, str], model: str = "", seconds: float | None = None) -> "Ticket":
+        """Let a request in, before its body is read. Its caller may have said how many `seconds` it waits."""
         if self.keys.required:
-            try:
-                self.keys.check(headers.get("authorization"))
-            except UnauthorizedError as error:
-                ticket.close(error.kind)
-                raise
-        return ticket
+            self.check_key(headers, model)
+        self._begun += 1
+        return Ticket(self, headers, model, seconds)
+
+    def check_key(self, headers: Mapping[str, str], model: str = "") -> None:
+        """A refusal counts as one request."""
+        try:
+            self.keys.check(headers.get("authorization"))
+        except UnauthorizedError as error:
+            self.record(Ticket(self, headers, model, None), error.kind)
+            raise
 
     def check_room(self, size: int, held: int = 0) -> None:
         """For `size` more bytes of a request that has `held` already. Large ones leave room for small."""
@@ -81,6 +94,8 @@ class Admission:
         """Count a request. If it named no model that is served here, it counts for the service."""
         model = ticket.model if ticket.model in self._counts else self.names[0]
         now = time.perf_counter()
+        if now >= ticket.deadline or (outcome == "cancelled" and now >= ticket.earliest_deadline):
+            outcome = DeadlineError.kind  # which the caller's own library has told it
         self._counts[model][outcome].inc()
         if ticket.started:
             self._seconds[model].observe(now - ticket.started)
@@ -107,15 +122,19 @@ class Admission:
 
 
 class Ticket:
-    """One request's share of the pod. As a context manager, it closes with the outcome of the block."""
+    """One request's share of the pod. It must be closed, which a `with` block does with its own outcome."""
 
-    __slots__ = ("_admission", "_bytes", "_headers", "_is_open", "id", "model", "span", "started")
-
-    def __init__(self, admission: Admission, headers: Mapping[str, str], model: str) -> None:
+    def __init__(
+        self, admission: Admission, headers: Mapping[str, str], model: str, seconds: float | None
+    ) -> None:
         self.model = model  # gRPC learns it only from the message
         self.id: str | None = None
         self.span: Any = None
         self.started = 0.0
+        self.deadline = self.earliest_deadline = math.inf
+        if seconds is not None:
+            self.deadline = time.perf_counter() + seconds
+            self.earliest_deadline = self.deadline - seconds * _EARLY_SHARE - _EARLY_SECONDS
         self._admission = admission
         self._headers = headers
         self._bytes = 0

@@ -97,8 +97,8 @@ class FastPath:
 
     def _serve(self, endpoint: Endpoint, head: Head, body: bytes) -> None:
         try:
-            self._access.check_caller(head.headers)
             self.ticket = ticket = self._admission.admit(head.headers, endpoint.name)
+            self._access.check_caller(head.headers)
             ticket.charge(head.length + limits.REQUEST_OVERHEAD_BYTES)
             self._request = request = rest.decode_request(
                 body, head.headers.get(_HEADER_LENGTH), endpoint.signature

@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 import orjson
-from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
+from aiohttp import web
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, ServingError, TooLargeError, as_serving_error
@@ -17,7 +16,6 @@ from ensemble_runtime.protocol.messages import Request, Response
 from ensemble_runtime.requests.admission import Admission, Ticket, off_loop
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.server.http import compression
-from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.tensors import is_long
 
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
@@ -25,46 +23,46 @@ _PLAIN = ("", "identity")
 _STREAMED_BYTES = 2**16
 
 
-async def infer(pod: Pod, name: str, version: str | None, http: web.BaseRequest) -> web.StreamResponse:
-    with pod.admission.admit(http.headers, name) as ticket:
-        endpoint = pod.endpoint(name, version)
-        request = await _receive(pod.admission, ticket, endpoint, http)
-        response = await endpoint.infer(request, ticket.span)
-        data, headers = await encoded(response, request, http.headers.get("Accept-Encoding", ""))
-        del response
-        if len(data) < _STREAMED_BYTES:
-            return web.Response(body=data, headers=headers)
-        # A Response would copy its body, and an idle connection would keep it until its next request.
-        reply = web.StreamResponse(headers=headers)
-        reply.content_length = len(data)
-        if pod.admission.draining:
-            reply.force_close()
-        await reply.prepare(http)
-        await reply.write(data)
-        return reply
+async def infer(
+    admission: Admission, ticket: Ticket, endpoint: Endpoint, http: web.BaseRequest
+) -> web.StreamResponse:
+    request = await _receive(admission, ticket, endpoint, http)
+    response = await endpoint.infer(request, ticket.span)
+    data, headers = await encoded(response, request, http.headers.get("Accept-Encoding", ""))
+    del response
+    if len(data) < _STREAMED_BYTES:
+        return web.Response(body=data, headers=headers)
+    # A Response would copy its body, and an idle connection would keep it until its next request.
+    reply = web.StreamResponse(headers=headers)
+    reply.content_length = len(data)
+    if admission.draining:
+        reply.force_close()
+    await reply.prepare(http)
+    await reply.write(data)
+    return reply
 
 
-async def infer_stream(pod: Pod, name: str, version: str | None, http: web.BaseRequest) -> web.StreamResponse:
+async def infer_stream(
+    admission: Admission, ticket: Ticket, endpoint: Endpoint, http: web.BaseRequest
+) -> web.StreamResponse:
     """Each event or frame is a whole response. An error before the first has its own status."""
     form = streams.FRAMES if streams.FRAMES in http.headers.get("Accept", "") else streams.EVENTS
     # Without the last of these, nginx may hold the events back until the stream ends.
     headers = {"Content-Type": form, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     events = web.StreamResponse(headers=headers)
-    with pod.admission.admit(http.headers, name) as ticket:
-        endpoint = pod.endpoint(name, version)
-        request = await _receive(pod.admission, ticket, endpoint, http)
-        try:
-            async with contextlib.aclosing(endpoint.stream(request, ticket.span)) as stream:
-                async for response, _ in stream:
-                    event = streams.framed(await _encode(response, streams.ASKS[form]), form)
-                    await events.prepare(http)
-                    await events.write(event)
-        except Exception as error:
-            if not events.prepared or isinstance(error, ConnectionError):
-                raise
-            told = as_serving_error(error)
-            ticket.close(told.kind)
-            await events.write(streams.framed(streams.failure(told), form))
+    request = await _receive(admission, ticket, endpoint, http)
+    try:
+        async with contextlib.aclosing(endpoint.stream(request, ticket.span)) as stream:
+            async for response, _ in stream:
+                event = streams.framed(await _encode(response, streams.ASKS[form]), form)
+                await events.prepare(http)
+                await events.write(event)
+    except Exception as error:
+        if not events.prepared or isinstance(error, ConnectionError):
+            raise
+        told = as_serving_error(error)
+        ticket.close(told.kind)
+        await events.write(streams.framed(streams.failure(told), form))
     return events
 
 
@@ -104,7 +102,7 @@ async def _read(ticket: Ticket, http: web.BaseRequest) -> bytes:
     encoding = http.headers.get("Content-Encoding", "").lower()
     if encoding not in (*_PLAIN, "gzip", "deflate"):
         raise InvalidError(f"Content-Encoding is {encoding!r:.40}; use gzip, deflate or none")
-    waits = http.headers.get("Expect", "").lower() == "100-continue" and http.version == HttpVersion11
+    waits = http.headers.get("Expect", "").lower() == "100-continue" and http.version == (1, 1)
     if waits and http.transport:
         # Not through the request's writer, or aiohttp would take the response to have begun.
         http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -117,7 +115,9 @@ async def _read(ticket: Ticket, http: web.BaseRequest) -> bytes:
             ticket.charge(len(chunk))
             chunks.append(chunk)
         return b"".join(chunks)
-    except (web.RequestPayloadError, HttpProcessingError, zlib.error):
+    except (ServingError, ConnectionError):
+        raise
+    except Exception:  # zlib's, or one of aiohttp's, which are not documented
         raise InvalidError("the body cannot be read: check its Content-Encoding and its length") from None
     finally:
         chunks.clear()  # an error's traceback keeps this frame
@@ -125,8 +125,10 @@ async def _read(ticket: Ticket, http: web.BaseRequest) -> bytes:
 
 async def _inflated(http: web.BaseRequest) -> AsyncIterator[bytes]:
     inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)  # takes a gzip header or a zlib one
+    size = 0
     async for packed in http.content.iter_any():
-        _check_size(http.content.total_bytes)
+        size += len(packed)
+        _check_size(size)
         while packed and not inflater.eof:
             yield inflater.decompress(packed, limits.MIB)
             packed = inflater.unconsumed_tail

@@ -17,6 +17,7 @@ from prometheus_client.exposition import choose_encoder
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, as_serving_error
 from ensemble_runtime.link import upgrade
 from ensemble_runtime.protocol import rest
+from ensemble_runtime.requests.admission import Admission, Ticket
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.server.http import connection, infer, openapi
 from ensemble_runtime.server.http.access import Access
@@ -75,32 +76,33 @@ class _Routes:
             "": describe.model_metadata,
             "/config": describe.model_config,
         }
-        self._compute: dict[str, Callable[[Pod, str, str | None, web.BaseRequest], Reply]] = {
+        self._compute: dict[str, Callable[[Admission, Ticket, Endpoint, web.BaseRequest], Reply]] = {
             "/infer": infer.infer,
             "/infer_stream": infer.infer_stream,
         }
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        pod = self._pod
         try:
-            self._access.check_caller(request.headers)
             response = await self._route(request)
         except (web.HTTPException, ConnectionError):
             raise
         except Exception as error:
             status, body, headers = infer.failure(as_serving_error(error))
             response = web.Response(status=status, body=body, headers=headers)
-        if pod.admission.draining:
+        if self._pod.admission.draining:
             response.force_close()  # so that a kept-alive client moves to another replica
         return response
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path.rstrip("/") or "/"
         match = _MODEL_PATH.fullmatch(path)
-        if (
-            match and match["action"] in self._compute and request.method == "POST"
-        ):  # admission checks the key
-            return await self._compute[match["action"]](self._pod, match["name"], match["version"], request)
+        if match and match["action"] in self._compute and request.method == "POST":
+            admission = self._pod.admission
+            with admission.admit(request.headers, match["name"]) as ticket:
+                self._access.check_caller(request.headers)
+                endpoint = self._pod.endpoint(match["name"], match["version"])
+                return await self._compute[match["action"]](admission, ticket, endpoint, request)
+        self._access.check_caller(request.headers)
         if path not in self._open:
             self._pod.keys.check(request.headers.get("Authorization"))
         if handler := self._open.get(path) or self._guarded.get(path):

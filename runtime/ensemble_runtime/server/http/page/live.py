@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from prometheus_client import REGISTRY
 
 from ensemble_runtime.graph.nodes import AbsentNode
+from ensemble_runtime.requests.admission import OUTCOMES
 from ensemble_runtime.server.metadata.outline import Box
 from ensemble_runtime.server.metadata.scrape import scrape
 from ensemble_runtime.server.pod import Pod
@@ -30,7 +31,8 @@ Figures: TypeAlias = dict[str, Any]  # `health` (ok, degraded or down), and what
 
 class Live:
     def __init__(self, pod: Pod, boxes: list[Box]) -> None:
-        self._pod, self._boxes = pod, boxes
+        self._pod = pod
+        self._boxes = boxes
         self._history: deque[Reading] = deque()
         self._turn = asyncio.Lock()
 
@@ -106,7 +108,7 @@ def _ends(service: str, window: Window, up: bool) -> tuple[Figures, Figures]:
     failures = window.failures("requests_total", model=service)
     request = {
         "health": _health(up, window.rate("requests_total", model=service, outcome="overloaded")),
-        "requests": window.rate("request_duration_seconds_count", model=service),
+        "requests": sum(window.rate("requests_total", model=service, outcome=o) for o in OUTCOMES),
     }
     return request, {
         "health": _health(up, failures),
