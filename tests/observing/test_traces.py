@@ -1,8 +1,8 @@
 import contextlib
+import json
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from ensemble_runtime.errors import ModelError
+from tests.faults.sockets import start_request
+from tests.observing.load import paused
 from tests.serving import eventually, python_model, serve, service
 
 PICKY = "def predict(x):\n    assert x.min() >= 0, f'the secret {x}'\n    return x"
@@ -81,7 +83,7 @@ def context(digit, sampled=True):
 
 
 def way(spans, trace_digit, last):
-    """The spans from a caller down to the one called `last`, by parents and by links to shared batches."""
+    """The spans from a caller down to the one called `last`, by parents and by links to shared work."""
     path = [span for span in spans if span.parent == trace_digit * 16]
     while path and (path[-1].process, path[-1].name) != last:
         below = [s for s in spans if s.parent == path[-1].id or s.id in path[-1].links]
@@ -93,12 +95,28 @@ def way(spans, trace_digit, last):
     return path
 
 
-def test_two_requests_can_each_be_followed_into_the_batch_that_they_share_in_another_process(traced):
+def start(served, digit):
+    body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]})
+    return start_request(served, body.encode(), headers=f"traceparent: {context(digit)['traceparent']}\r\n")
+
+
+@pytest.mark.parametrize(("digits", "grouped"), [("ab", False), ("12", True)], ids=["apart", "in one group"])
+def test_two_requests_can_each_be_followed_into_the_batch_that_they_share_in_another_process(
+    traced, digits, grouped
+):
     served, spans = traced
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda digit: served.infer(X, headers=context(digit)), "ab"))
-    ways = [eventually(lambda d=digit: way(spans, d, ("test-far", "batch far")), 10) for digit in "ab"]
-    for digit, path in zip("ab", ways, strict=True):
+    if grouped:
+        with paused(served.member("router-0").pid):  # so that it finds both at once
+            connections = [start(served, digit) for digit in digits]
+    else:
+        connections = [start(served, digits[0])]
+        eventually(lambda: served.metric("ensemble_queued_rows", model="far"))
+        connections.append(start(served, digits[1]))
+    for connection in connections:
+        with connection:
+            assert connection.recv(2**16).startswith(b"HTTP/1.1 200")
+    ways = [eventually(lambda d=digit: way(spans, d, ("test-far", "batch far")), 10) for digit in digits]
+    for digit, path in zip(digits, ways, strict=True):
         assert [(span.process, span.name) for span in path] == [
             ("test-router", "test"),
             ("test-router", "step two"),
@@ -108,9 +126,14 @@ def test_two_requests_can_each_be_followed_into_the_batch_that_they_share_in_ano
             ("test-far", "queue far"),
             ("test-far", "batch far"),
         ]
-        assert {span.trace for span in path[:3]} == {digit * 32}
-        assert {"step one", "queue near"} <= {span.name for span in spans if span.trace == digit * 32}
-    assert ways[0][3:] == ways[1][3:]
+        request = path[0]
+        assert request.trace == digit * 32
+        steps = [span for span in spans if span.parent == request.id or span.id in request.links]
+        assert sorted(step.name for step in steps) == ["step one", "step two"]
+        assert all(step.parent == request.id or request.id in step.links for step in steps)
+    first_shared = [ours == theirs for ours, theirs in zip(*ways, strict=True)].index(True)
+    assert ways[0][first_shared].name == ("step two" if grouped else "batch far")
+    assert ways[0][first_shared:] == ways[1][first_shared:]
     assert ways[0][-1].attributes == {"ensemble.batch.rows": 2}
 
 
@@ -130,7 +153,7 @@ def test_a_request_that_its_caller_did_not_sample_leaves_no_span_in_any_process(
     served.infer(pair, headers=context("d", sampled=False))
     served.infer(pair, headers=context("e"))
     eventually(lambda: way(spans, "e", ("test-far", "batch far")))
-    assert {span.trace for span in spans} <= {digit * 32 for digit in "abce"}
+    assert {span.trace for span in spans} <= {digit * 32 for digit in "abce12"}
 
 
 def test_with_tracing_off_nothing_of_it_is_imported():
