@@ -15,16 +15,27 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from benchmarks.chaos.load import Caller, Figures, body_of, model, numbers
 from benchmarks.chaos.subject import Order
-from benchmarks.chaos.watch import MIB
 from tests.serving import Served, eventually, python_model, serve, service
 
 _CALLERS = 64
-# An `async` model runs on the server's own event loop, and so can count its tasks.
+# What may be added after warming up. Keeping one object for each request of the rarest kind would fail a long
+# run, and so would two bytes for every request.
+_SLACK = {"tasks": 0, "descriptors": 0, "objects": 1500, "allocated KiB": 1024, "resident KiB": 2048}
+# An `async` model runs on the server's own event loop, and so can count its tasks. Python's own blocks
+# include the objects that the collector does not track, and malloc's bytes include those of C libraries.
 _CENSUS = """
-import asyncio, gc, numpy as np
+import asyncio, ctypes, gc, sys
+import numpy as np
+class MallocInfo(ctypes.Structure):
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()
+    _fields_ = [(name, ctypes.c_size_t) for name in names]
+libc = ctypes.CDLL(None)
+libc.mallinfo2.restype = MallocInfo
 async def predict(x):
     gc.collect()
-    return np.array([len(asyncio.all_tasks()), len(gc.get_objects())], np.float64)
+    libc.malloc_trim(0)  # or resident memory would show the busiest moment so far
+    info = libc.mallinfo2()
+    return np.float64([len(asyncio.all_tasks()), sys.getallocatedblocks(), info.uordblks + info.hblkhd])
 """
 
 
@@ -102,41 +113,41 @@ def _census(served: Served) -> dict[str, dict[str, int]]:
         counter = "router-census" if url == served.url else "census"
         request = {"inputs": [{"name": "x", "datatype": "FP64", "shape": [1], "data": [0]}]}
         reply = served.http.post(f"{url}/v2/models/{counter}/infer", json=request).raise_for_status()
-        (tasks, objects), process = reply.json()["outputs"][0]["data"], served.member(member)
+        tasks, objects, allocated = reply.json()["outputs"][0]["data"]
+        process = served.member(member)
         found[member] = {
             "tasks": int(tasks),
             "descriptors": process.num_fds(),
             "objects": int(objects),
-            "MiB": round(process.memory_info().rss / MIB),
+            "allocated KiB": int(allocated) // 1024,
+            "resident KiB": process.memory_info().rss // 1024,
         }
     return found
 
 
 def _counter(name: str, host: str) -> dict[str, Any]:
-    return python_model(name, _CENSUS, {"x": "FP64 1"}, {"y": "FP64 2"}, colocateWith=host, expose=True)
+    return python_model(name, _CENSUS, {"x": "FP64 1"}, {"y": "FP64 3"}, colocateWith=host, expose=True)
 
 
 def run(requests: int = 1_000_000) -> Figures:
     models = [model(replicas=2), _counter("census", "victim"), _counter("router-census", "router")]
     spec = {"models": models, "steps": [{"name": "double", "model": "victim"}]}
     with serve(service(spec), split=True) as served:
-        uvloop.run(_load(served, max(requests // 20, 1500)))
+        uvloop.run(_load(served, max(requests // 4, 1500)))
         _census(served)  # it opens connections of its own, which stay
         before = _census(served)
         outcomes = uvloop.run(_load(served, requests))
-        # One object kept for each request of the rarest kind would pass the slack in a long run.
-        slack = {"tasks": 0, "descriptors": 0, "objects": 1000, "MiB": 10}
         after: dict[str, dict[str, int]] = {}
 
         def settled() -> bool:
             after.update(_census(served))
             return all(
-                after[m][what] <= before[m][what] + more for m in before for what, more in slack.items()
+                after[m][what] <= before[m][what] + more for m in before for what, more in _SLACK.items()
             )
 
         with contextlib.suppress(AssertionError):
             eventually(settled, 20)
         assert settled(), (before, after)
         assert "internal error" not in served.log and "never retrieved" not in served.log
-    changes = {m: {what: f"{before[m][what]} -> {after[m][what]}" for what in slack} for m in before}
+    changes = {m: {what: f"{before[m][what]} -> {after[m][what]}" for what in _SLACK} for m in before}
     return {"requests": outcomes.total(), "outcomes": dict(sorted(outcomes.items())), **changes}
