@@ -94,7 +94,8 @@ class Admission:
         """Count a request. If it named no model that is served here, it counts for the service."""
         model = ticket.model if ticket.model in self._counts else self.names[0]
         now = time.perf_counter()
-        if now >= ticket.deadline or (outcome == "cancelled" and now >= ticket.earliest_deadline):
+        may_have_left = outcome == "cancelled" or not ticket.model  # grpcio shows that as a missing message
+        if now >= (ticket.earliest_deadline if may_have_left else ticket.deadline):
             outcome = DeadlineError.kind  # which the caller's own library has told it
         self._counts[model][outcome].inc()
         if ticket.started:
@@ -134,7 +135,7 @@ class Ticket:
         self.deadline = self.earliest_deadline = math.inf
         if seconds is not None:
             self.deadline = time.perf_counter() + seconds
-            self.earliest_deadline = self.deadline - seconds * _EARLY_SHARE - _EARLY_SECONDS
+            self.earliest_deadline = self.deadline - min(seconds * _EARLY_SHARE + _EARLY_SECONDS, seconds / 2)
         self._admission = admission
         self._headers = headers
         self._bytes = 0

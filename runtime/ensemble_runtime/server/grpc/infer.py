@@ -53,7 +53,7 @@ class Inference:
         self._readers: set[asyncio.Task[None]] = set()
 
     async def unary(self, context: Context, headers: Headers) -> bytes:
-        with self._pod.admission.admit(headers) as ticket:
+        with self._pod.admission.admit(headers, seconds=context.time_remaining()) as ticket:
             endpoint, request = await self._decode(ticket, await read(context, self._patience))
             response = await endpoint.infer_lingering(request, ticket.span, context.time_remaining())
             if is_long(response.outputs):
@@ -62,6 +62,7 @@ class Inference:
 
     async def stream(self, context: Context, headers: Headers) -> None:
         """Requests run together, and are answered in the order in which they came, as Triton's are."""
+        self._pod.admission.check_key(headers)
         room, tasks = asyncio.Semaphore(_STREAM_REQUESTS), set[asyncio.Task[None]]()
         stalled = asyncio.get_running_loop().create_future()
 
@@ -74,7 +75,7 @@ class Inference:
         async def accept() -> None:
             earlier = None
             while await room.acquire() and isinstance(data := await context.read(), bytes):
-                self._pod.keys.check(headers.get("authorization"))  # it may have been removed by now
+                self._pod.admission.check_key(headers)  # it may have been removed by now
                 tasks.add(earlier := asyncio.create_task(self._answer(context, headers, data, earlier)))
                 earlier.add_done_callback(ended)
                 del data
@@ -111,7 +112,7 @@ class Inference:
                 # Encoded only now, so that no copy waits for its turn.
                 await context.write(await off_loop(encode, *parts) if long else encode(*parts))
 
-        with self._pod.admission.admit(headers) as ticket:
+        with self._pod.admission.admit(headers, seconds=context.time_remaining()) as ticket:
             try:
                 responses = _responses(*await self._decode(ticket, data), ticket, context)
                 async with contextlib.aclosing(responses):

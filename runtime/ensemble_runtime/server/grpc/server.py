@@ -122,9 +122,11 @@ def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler
         return {"ready": False}
 
     methods = {
-        # Admission checks this one's key, and counts its refusal.
+        # Admission checks the keys of these two, and counts its refusals.
         "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, inference.unary, keyed=False)),
-        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(_handler(pod, inference.stream)),
+        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(
+            _handler(pod, inference.stream, keyed=False)
+        ),
         "ServerLive": probe("ServerLive", lambda: {"live": True}),
         "ServerReady": probe("ServerReady", lambda: {"ready": pod.ready}),
         "ServerMetadata": described("ServerMetadata", lambda _: describe.server_metadata()),
