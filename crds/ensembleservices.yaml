@@ -230,8 +230,10 @@ spec:
                             - FP64
                             - BF16
                             - BYTES
+                            - JSON
                             type: string
                             description: The protocol's name for the element type. Strings and files are BYTES.
+                              JSON holds dicts and lists, and travels as BYTES.
                           shape:
                             maxItems: 32
                             type: array
@@ -294,8 +296,10 @@ spec:
                             - FP64
                             - BF16
                             - BYTES
+                            - JSON
                             type: string
                             description: The protocol's name for the element type. Strings and files are BYTES.
+                              JSON holds dicts and lists, and travels as BYTES.
                           shape:
                             maxItems: 32
                             type: array

@@ -30,6 +30,7 @@ def infer(
       x=@x.npy    x=@x.json           an array from a file
       text='some text'                text; write @@ for a leading @
       image=@photo.jpg                a file's bytes
+      order='{"id": 7}'               one JSON value; or @order.json
     """
     from ensemble_runtime import Client
     from ensemblectl.calling import answers, arguments
@@ -47,5 +48,5 @@ def infer(
     if missing := outputs.parameters.get("missing_members"):
         click.echo(f"Answered without {missing}.", err=True)
     if output:
-        answers.save(outputs, output)
+        answers.save(outputs, metadata, output)
     click.echo(answers.as_json(outputs) if as_json else answers.readable(outputs, metadata, top))

@@ -10,8 +10,8 @@ _LARGEST = {"FP16": 65504.0, "BF16": 3.3895313892515355e38, "FP32": 3.4028235e38
 
 def fits(datatype: str, value: Scalar) -> bool:
     """Whether this is a value of the datatype as it stands, with no silent conversion."""
-    if isinstance(value, bool | str) or datatype in ("BOOL", "BYTES"):
-        return type(value) is {"BOOL": bool, "BYTES": str}.get(datatype)
+    if isinstance(value, bool | str) or datatype in ("BOOL", "BYTES", "JSON"):
+        return type(value) is {"BOOL": bool, "BYTES": str, "JSON": str}.get(datatype)
     if datatype in _LARGEST:
         return abs(value) <= _LARGEST[datatype]
     bits = int(datatype.partition("INT")[2])

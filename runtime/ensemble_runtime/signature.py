@@ -29,9 +29,20 @@ class TensorType:
     labels: tuple[str, ...] | None = None  # of the last axis
     activation: Literal["softmax", "sigmoid"] | None = None  # applied to an output at the end of each pass
     broadcast: bool = False  # an input of which one row may be sent for all; see graph/broadcast.py
+    is_json: bool = False  # each of its BYTES is a JSON text; see json_values.py
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
     seen_shape: tuple[Dim, ...] | None = field(default=None, compare=False)  # with the warm-up's sizes
+
+    def __post_init__(self) -> None:
+        # Only a model and its caller tell JSON from BYTES, so nothing between them need know of it.
+        if self.datatype == "JSON":
+            object.__setattr__(self, "datatype", "BYTES")
+            object.__setattr__(self, "is_json", True)
+
+    @property
+    def manifest_datatype(self) -> str:
+        return "JSON" if self.is_json else self.datatype
 
     @cached_property
     def batch_axis(self) -> int | None:
@@ -47,7 +58,7 @@ class TensorType:
         return replace(self, shape=self.seen_shape or self.shape)
 
     def __str__(self) -> str:
-        return f"{self.datatype} [{', '.join(map(str, self.shape))}]"
+        return f"{self.manifest_datatype} [{', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import click
 import numpy as np
 
 from ensemble_runtime.client.values import ProtocolMetadata
+from ensemble_runtime.json_values import encode_values
 from ensemble_runtime.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _MOST_ROWS = 20
@@ -20,11 +21,15 @@ def readable(outputs: Tensors, metadata: ProtocolMetadata, top: int) -> str:
     described = {tensor["name"]: tensor for tensor in metadata["outputs"]}
     lines = []
     for name, array in outputs.items():
-        lines.append(f"{name}  {DATATYPES[array.dtype]} {list(array.shape)}")
         tensor = described.get(name, {})
+        lines.append(
+            f"{name}  {'JSON' if tensor.get('json') else DATATYPES[array.dtype]} {list(array.shape)}"
+        )
         labels = tensor.get("labels")
         array = _portable(array)
-        if labels and _holds_scores(tensor, array):
+        if tensor.get("json"):
+            lines += _json_lines(array)
+        elif labels and _holds_scores(tensor, array):
             lines += _top_labels(array.reshape(-1, len(labels)), labels, top)
         elif labels and array.dtype.kind in "iu":
             table = np.array2string(array, 100, threshold=200, formatter={"int": partial(_class, labels)})
@@ -48,8 +53,10 @@ def as_json(outputs: Tensors) -> str:
         ) from None
 
 
-def save(outputs: Tensors, path: Path) -> None:
-    """`np.load` reads the file without pickle, so BYTES become fixed-width strings."""
+def save(outputs: Tensors, metadata: ProtocolMetadata, path: Path) -> None:
+    """`np.load` reads the file without pickle, so BYTES and JSON become fixed-width strings."""
+    as_text = {tensor["name"] for tensor in metadata["outputs"] if tensor.get("json")}
+    outputs = {name: encode_values(a, a.ndim) if name in as_text else a for name, a in outputs.items()}
     try:
         with zipfile.ZipFile(path, "w") as archive:  # np.savez would trip over an output named `file`
             for name, array in outputs.items():
@@ -96,6 +103,19 @@ def _top_labels(rows: Array, labels: Sequence[str], top: int) -> Iterator[str]:
             yield f"  {row[place]:8.4f}  {label if label.isprintable() else repr(label)}"
     if len(rows) > _MOST_ROWS:
         yield f"  ... and {len(rows) - _MOST_ROWS} more rows; see --json and --output"
+
+
+def _json_lines(values: Array) -> Iterator[str]:
+    """A line for each value, or for each dict in a list of them."""
+    for index, value in enumerate(values.flat[:_MOST_ROWS]):
+        if values.size > 1:
+            yield f"  row {index}"
+        are_records = isinstance(value, list) and value and all(isinstance(each, dict) for each in value)
+        for each in value if are_records else [value]:
+            text = json.dumps(each, ensure_ascii=False)
+            yield f"  {text if text.isprintable() else json.dumps(each)}"
+    if values.size > _MOST_ROWS:
+        yield f"  ... and {values.size - _MOST_ROWS} more rows; see --json and --output"
 
 
 def _text(value: Any) -> str:

@@ -4,7 +4,7 @@ import json
 import shlex
 
 from ensemble_runtime.link.upgrade import address
-from ensemble_runtime.server.http.page.example import example_data, is_image
+from ensemble_runtime.server.http.page.example import example_data, example_file
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import TensorType
 from ensemblectl.drawing import printable
@@ -30,13 +30,13 @@ def banner(pod: Pod) -> str:
 
 
 def _example(tensor: TensorType) -> str:
-    if is_image(tensor):
-        return "@photo.jpg"
+    if file := example_file(tensor):
+        return f"@{file}"
     data = example_data(tensor)
     if data is None:
         return f"@{tensor.name}.npy"
     if tensor.datatype == "BYTES":
-        return "some text"
+        return "{}" if tensor.is_json else "some text"
     if tensor.batch_axis == 0 and len(tensor.shape) == 2:
         return ",".join(map(json.dumps, data[0]))
     return json.dumps(data, separators=(",", ":"))

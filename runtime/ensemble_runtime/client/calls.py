@@ -18,6 +18,7 @@ from yarl import URL
 from ensemble_runtime.client import KEY_VARIABLE
 from ensemble_runtime.client.values import Inputs, ProtocolMetadata, needs_metadata, tensors_of
 from ensemble_runtime.errors import BY_STATUS, DeadlineError, InvalidError, ModelError, UnavailableError
+from ensemble_runtime.json_values import decode_values
 from ensemble_runtime.protocol import rest, streams
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.tensors import Array
@@ -43,6 +44,9 @@ class Outputs(dict[str, Array]):
     def __init__(self, response: Response) -> None:
         for name, array in response.outputs.items():  # a view of the reply may be read-only, or not aligned
             self[name] = array if array.flags.behaved else array.copy()
+        if json_outputs := response.parameters.get("json_outputs"):
+            for name in self.keys() & str(json_outputs).split(","):
+                self[name] = decode_values(name, self[name])
         self.parameters = response.parameters
         self.id = response.id
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, listed
+from ensemble_runtime.json_values import encode_values
 from ensemble_runtime.tensors import DATATYPES, DTYPES, FLOATS, Array, Tensors, strings
 
 Inputs: TypeAlias = Mapping[str, Any]
@@ -47,6 +48,11 @@ def from_plain(value: Any, tensor: ProtocolMetadata) -> Array:
     """A number, a string or nested lists of them, in the datatype that `tensor` asks for."""
     name = tensor["name"]
     datatype = tensor["datatype"]
+    if tensor.get("json"):
+        try:
+            return with_rows(encode_values(value, len(tensor["shape"])), tensor)
+        except ValueError as error:
+            raise InvalidError(f"input {name!r} cannot be written as JSON: {error}") from None
     if datatype == "BYTES":
         return with_rows(_text(name, np.array(value, object)), tensor)
     try:
@@ -95,6 +101,8 @@ def with_rows(array: Array, tensor: ProtocolMetadata) -> Array:
 
 
 def _is_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:  # such as a JSON output, sent on
+        return all(isinstance(element, str | bytes) for element in value.flat)
     return hasattr(value, "__array__")
 
 

@@ -52,7 +52,8 @@ def joint_of(
         labels, aligners = align_labels(names, types)
     name = name or (first.name if len({tensor.name for tensor in types.values()}) == 1 else "output")
     holds = common_scale(method, {names[index]: tensor for index, tensor in types.items()})
-    result = TensorType(name, datatype, shape, labels=labels, holds=holds, seen_shape=seen)
+    is_json = all(tensor.is_json for tensor in types.values())
+    result = TensorType(name, datatype, shape, labels=labels, is_json=is_json, holds=holds, seen_shape=seen)
     axis = axes.pop() if axes else 0 if shape else None
     dtype, ignored = DTYPES[datatype], 1 if method == "concat" else 0
     compute = _vote_shares if method == "vote" and on_last_axis else _METHODS[method]

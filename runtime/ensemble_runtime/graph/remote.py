@@ -43,9 +43,11 @@ class _Tensor(msgspec.Struct):
     # What another EnsembleService adds to the protocol.
     default: Scalar | None = None
     labels: tuple[str, ...] | None = None
+    json: bool = False
 
     def type(self) -> TensorType:
-        return TensorType(self.name, self.datatype, self.shape, default=self.default, labels=self.labels)
+        datatype = "JSON" if self.json else self.datatype
+        return TensorType(self.name, datatype, self.shape, default=self.default, labels=self.labels)
 
 
 class _Server(msgspec.Struct):

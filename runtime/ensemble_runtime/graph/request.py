@@ -47,7 +47,8 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
     optional = all(tensor.default is not None for tensor in tensors)
     default = tensors[0].default if optional else None
     broadcast = any(tensor.broadcast for tensor in tensors)
-    return TensorType(name, tensors[0].datatype, shape, default=default, broadcast=broadcast)
+    is_json = any(tensor.is_json for tensor in tensors)
+    return TensorType(name, tensors[0].datatype, shape, default=default, broadcast=broadcast, is_json=is_json)
 
 
 def _one_step_ties(

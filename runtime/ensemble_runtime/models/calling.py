@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_runtime.errors import ModelError, listed
+from ensemble_runtime.json_values import decode_values, encode_values
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, strings
@@ -19,7 +20,16 @@ def caller(
     function: Callable[..., Any], convention: Convention, inputs: Sequence[TensorType]
 ) -> Callable[[Mapping[str, Any]], Any]:
     """Where order counts it is the signature's, never the request's."""
-    names = [tensor.name for tensor in inputs]
+    call = _by_convention(function, convention, [tensor.name for tensor in inputs])
+    texts = {tensor.name for tensor in inputs if tensor.is_json}
+    if not texts:
+        return call
+    return lambda values: call({n: decode_values(n, v) if n in texts else v for n, v in values.items()})
+
+
+def _by_convention(
+    function: Callable[..., Any], convention: Convention, names: Sequence[str]
+) -> Callable[[Mapping[str, Any]], Any]:
     match convention:
         case "keywords":
             return lambda values: function(**values)
@@ -34,7 +44,8 @@ def caller(
 def named(result: Any, outputs: Sequence[TensorType]) -> Mapping[str, Any]:
     """An array, a tuple or a dict, by output name. A list is the values of a lone output."""
     if isinstance(result, (dict, Mapping)):
-        return result
+        is_value = len(outputs) == 1 and outputs[0].is_json and list(result) != [outputs[0].name]
+        return {outputs[0].name: result} if is_value else result
     several = isinstance(result, tuple) or (isinstance(result, list) and len(outputs) > 1)
     values = result if several else (result,)
     if len(values) != len(outputs):
@@ -47,20 +58,30 @@ def arrays(result: Any, outputs: Sequence[TensorType]) -> Tensors:
     """New arrays, so that a buffer which the model reuses cannot change an earlier answer."""
     if type(result) is np.ndarray and len(outputs) == 1:  # the usual case, which needs no matching of names
         (output,) = outputs
-        return {output.name: _array(output.name, result, output.datatype)}
-    datatypes = {tensor.name: tensor.datatype for tensor in outputs}
+        return {output.name: _array(output, result)}
+    declared = {tensor.name: tensor for tensor in outputs}
     return {
-        name: _array(name, value, datatypes[name]) if name in datatypes else value
+        name: _array(declared[name], value) if name in declared else value
         for name, value in named(result, outputs).items()
     }
 
 
-def _array(name: str, value: Any, datatype: str) -> Array:
+def _array(output: TensorType, value: Any) -> Array:
+    name = output.name
+    datatype = output.datatype
     if type(value) is np.ndarray and value.dtype is DTYPES[datatype] and datatype != "BYTES":
         return value.copy()
+    if output.is_json:
+        try:
+            return encode_values(value, len(output.shape))
+        except ValueError as error:
+            raise SignatureError(f"output {name!r} cannot be written as JSON: {error}") from None
     if isinstance(value, Mapping):
         paths = listed(f"{name}.{key}" for key in value)
-        raise SignatureError(f"output {name!r} is nested ({paths}); return one flat dict of tensors")
+        raise SignatureError(
+            f"output {name!r} is nested ({paths}); return one flat dict of tensors, "
+            "or declare `datatype: JSON`"
+        )
     if hasattr(value, "detach"):
         from ensemble_runtime.models.torch_arrays import to_array
 
@@ -70,7 +91,8 @@ def _array(name: str, value: Any, datatype: str) -> Array:
         for element in array.flat:
             if not isinstance(element, str | bytes):
                 raise SignatureError(
-                    f"output {name!r}: expected bytes or str, but got {type(element).__name__}"
+                    f"output {name!r}: expected bytes or str, but got {type(element).__name__}; "
+                    "for other values declare `datatype: JSON`"
                 )
         return strings(array.flat, array.shape)
     try:

@@ -73,6 +73,8 @@ class Endpoint:
         self.long_bytes = limits.LONG_STRINGS_BYTES if takes_strings else limits.LONG_BYTES
         self._loop = asyncio.get_running_loop()
         self._parameters: Parameters = {"revision": revision}
+        if json_outputs := [tensor.name for tensor in plan.signature.outputs if tensor.is_json]:
+            self._parameters["json_outputs"] = ",".join(json_outputs)
         self._delays = any(model.policy.delay for model in models)
         self._default_options = Options()
         self._default_timeout = Timeout(timeout, "`spec.timeout`")

@@ -33,8 +33,9 @@ class Tensor(Section):
 
     name: TensorName
     """The name that requests and steps use."""
-    datatype: Datatype | None = None
-    """The protocol's name for the element type. Strings and files are BYTES."""
+    datatype: Literal[Datatype, "JSON"] | None = None
+    """The protocol's name for the element type. Strings and files are BYTES. JSON holds dicts and
+    lists, and travels as BYTES."""
     shape: Annotated[list[int | str], Field(max_length=32)] | None = None
     """Sizes and names. `batch` marks the rows; another name is a free size that must agree wherever it
     stands in this model; -1 is any size; `[]` is a scalar."""

@@ -109,7 +109,8 @@ def _shape_of_graph(spec: Spec, steps: list[Step]) -> Iterator[Problem]:
 def _clash(given: Tensor, taken: Tensor) -> bool:
     if not given.datatype or not taken.datatype or given.shape is None or taken.shape is None:
         return False  # an incomplete declaration is a problem of its model
-    if (given.datatype, len(given.shape)) != (taken.datatype, len(taken.shape)):
+    datatypes = {given.datatype, taken.datatype}
+    if (len(datatypes) > 1 and datatypes != {"BYTES", "JSON"}) or len(given.shape) != len(taken.shape):
         return True
     pairs = zip(given.shape, taken.shape, strict=True)
     return any(isinstance(a, int) and isinstance(b, int) and a != b and -1 not in (a, b) for a, b in pairs)

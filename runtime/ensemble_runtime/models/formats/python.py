@@ -22,7 +22,7 @@ from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.spec.stubs import unwritten
-from ensemble_runtime.tensors import Tensors
+from ensemble_runtime.tensors import Tensors, strings
 
 _ASYNC_INSTANCES = 256
 _WEIGHTS = (".pt", ".pth", ".safetensors")
@@ -159,7 +159,7 @@ def _convention(function: Any, signature: Signature, written: Convention | None)
         tries.append("positional")
     for convention in tries:
         try:
-            caller(parameters.bind, convention, signature.inputs)(dict.fromkeys(names))
+            caller(parameters.bind, convention, signature.inputs)(dict.fromkeys(names, strings([], [0])))
         except TypeError:
             continue
         return convention

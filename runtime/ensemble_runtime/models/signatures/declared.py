@@ -70,7 +70,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
     labels = labels_of(written, found.labels)
     tensor = TensorType(
         written.name,
-        written.datatype or found.datatype,
+        written.datatype or found.manifest_datatype,
         shape,
         found.pad_value if written.pad_value is None else written.pad_value,
         found.default if written.default is None else written.default,
@@ -82,7 +82,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         theirs in (ours, ANY) or isinstance(theirs, str) or ours == BATCH
         for ours, theirs in zip(shape, found.shape, strict=True)
     )
-    if tensor.datatype != found.datatype or not fits:
+    if tensor.manifest_datatype != found.manifest_datatype or not fits:
         raise LoadError(f"{role} {written.name!r} is {tensor} in the manifest, but {found} in the artifact")
     if labels and not labels_fit(len(labels), datatype=tensor.datatype, shape=shape):
         raise LoadError(f"{role} {written.name!r} is {tensor}, but has {len(labels)} labels")

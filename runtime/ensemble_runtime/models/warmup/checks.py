@@ -126,7 +126,7 @@ class Trial:
             return False
         if rounding == np.inf:
             return True
-        if tensor.datatype in FLOATS:
+        if tensor.datatype in FLOATS or tensor.is_json:
             return same(tensor, ours, theirs, self.answer[tensor.name], rounding)
         return bool(np.mean(ours != theirs) <= _FLIPPED_SHARE)
 

@@ -1,6 +1,8 @@
 """Whether two answers are the same but for rounding, or for the model's own randomness."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +20,8 @@ def tolerance_of(signature: Signature, computed: float) -> float:
 
 def same(tensor: TensorType, ours: Array, theirs: Array, whole: Array, tolerance: float) -> bool:
     """Whether two answers differ only by rounding. `whole` is the answer for a batch, and gives the scale."""
+    if tensor.is_json and (floats := _json_floats(ours, theirs)):
+        return same(replace(tensor, datatype="FP64", is_json=False), *floats, floats[0], tolerance)
     if ours.shape != theirs.shape or tensor.datatype not in FLOATS:
         return bool(np.array_equal(ours, theirs))
     differ = _unequal(ours, theirs)
@@ -35,6 +39,8 @@ def same(tensor: TensorType, ours: Array, theirs: Array, whole: Array, tolerance
 
 def distance(tensor: TensorType, ours: Array, theirs: Array) -> float:
     """The largest difference of two elements. It is infinite where they differ and are not numbers."""
+    if tensor.is_json and (floats := _json_floats(ours, theirs)):
+        return distance(replace(tensor, datatype="FP64", is_json=False), *floats)
     if ours.shape != theirs.shape or tensor.datatype not in FLOATS:
         return 0.0 if np.array_equal(ours, theirs) else np.inf
     differ = _unequal(ours, theirs)
@@ -52,6 +58,19 @@ def noise(tensor: TensorType, answers: Sequence[Array], tolerance: float) -> flo
 def is_uniform(array: Array, axis: int | None) -> bool:
     """Whether all its rows are the same."""
     return axis is None or bool(np.all((array == array.take([0], axis)) | (array != array)))
+
+
+def _json_floats(ours: Array, theirs: Array) -> tuple[Array, Array] | None:
+    """The floats in two JSON tensors, if they are equal in all else."""
+
+    def apart(texts: Array) -> tuple[object, Array]:
+        floats: list[str] = []
+        rest = [json.loads(text, parse_float=floats.append) for text in texts.flat]
+        return (texts.shape, rest), np.array(floats, np.float64)
+
+    our_rest, our_floats = apart(ours)
+    their_rest, their_floats = apart(theirs)
+    return (our_floats, their_floats) if our_rest == their_rest else None
 
 
 def _unequal(ours: Array, theirs: Array) -> Array:

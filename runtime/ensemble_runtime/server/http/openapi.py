@@ -122,7 +122,7 @@ def _tensor(tensor: TensorType) -> Schema:
 
 def _example(tensor: TensorType) -> Schema:
     shape = _least_shape(tensor)
-    data = [_EXAMPLES[_type(tensor)]] * math.prod(shape)
+    data = ["{}" if tensor.is_json else _EXAMPLES[_type(tensor)]] * math.prod(shape)
     return {"name": tensor.name, "datatype": tensor.datatype, "shape": shape, "data": data}
 
 

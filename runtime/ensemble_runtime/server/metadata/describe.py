@@ -62,6 +62,11 @@ def model_config(endpoint: Endpoint) -> dict[str, Any]:
 
 def _tensor(tensor: TensorType) -> dict[str, Any]:
     """The protocol's three fields, and ours where they apply. Clients ignore what they do not know."""
-    ours = {"batch_axis": tensor.batch_axis, "default": tensor.default, "labels": tensor.labels}
+    ours = {
+        "batch_axis": tensor.batch_axis,
+        "default": tensor.default,
+        "labels": tensor.labels,
+        "json": tensor.is_json or None,
+    }
     standard = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.wire_shape}
     return standard | {field: value for field, value in ours.items() if value is not None}

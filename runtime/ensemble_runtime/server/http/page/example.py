@@ -12,6 +12,7 @@ from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.tensors import DTYPES
 
 _MOST_WRITTEN = 16  # elements; a larger example is sent as zero bytes
+_FILES = {"image": "photo.jpg", "audio": "speech.wav"}  # by a word in the input's name
 
 
 def example_shape(tensor: TensorType) -> list[int]:
@@ -25,7 +26,8 @@ def example_data(tensor: TensorType) -> Any:
     shape = example_shape(tensor)
     if math.prod(shape) > _MOST_WRITTEN:
         return None
-    return np.full(shape, {"BYTES": "some text", "BOOL": True}.get(tensor.datatype, 1)).tolist()
+    value = {"BYTES": "some text", "JSON": "{}", "BOOL": True}.get(tensor.manifest_datatype, 1)
+    return np.full(shape, value).tolist()
 
 
 def example_bytes(tensor: TensorType) -> int:
@@ -34,9 +36,11 @@ def example_bytes(tensor: TensorType) -> int:
     return each * math.prod(example_shape(tensor))
 
 
-def is_image(tensor: TensorType) -> bool:
+def example_file(tensor: TensorType) -> str | None:
     """A guess: the protocol has one datatype for text and for files."""
-    return tensor.datatype == "BYTES" and "image" in tensor.name and math.prod(example_shape(tensor)) == 1
+    if tensor.manifest_datatype != "BYTES" or math.prod(example_shape(tensor)) != 1:
+        return None
+    return next((file for word, file in _FILES.items() if word in tensor.name), None)
 
 
 def curl(signature: Signature, key: bool) -> str:
@@ -50,9 +54,9 @@ def curl(signature: Signature, key: bool) -> str:
             "datatype": tensor.datatype,
             "shape": example_shape(tensor),
         }
-        if is_image(tensor):
-            inputs.append(entry | {"parameters": {"binary_data_size": "SIZE"}})
-            writers += ["""perl -e 'print pack "V", -s "photo.jpg"'""", "cat photo.jpg"]
+        if file := example_file(tensor):
+            inputs.append(entry | {"parameters": {"binary_data_size": file}})
+            writers += [f"""perl -e 'print pack "V", -s "{file}"'""", f"cat {file}"]
         elif (data := example_data(tensor)) is None:
             inputs.append(entry | {"parameters": {"binary_data_size": example_bytes(tensor)}})
             writers.append(f"head -c {example_bytes(tensor)} /dev/zero")
@@ -62,7 +66,9 @@ def curl(signature: Signature, key: bool) -> str:
     command = 'curl -H "Authorization: Bearer $KEY"' if key else "curl"
     if not writers:
         return f"{command} -H 'Content-Type: application/json' \\\n  -d {body} \\\n "
-    body = body.replace('"binary_data_size": "SIZE"', "\"binary_data_size\": '$(($(wc -c <photo.jpg) + 4))'")
+    for file in _FILES.values():
+        size = f"'$(($(wc -c <{file}) + 4))'"
+        body = body.replace(f'"binary_data_size": "{file}"', f'"binary_data_size": {size}')
     return (
         f"json={body}\n"
         f'{{ printf %s "$json"; {"; ".join(writers)}; }} |\n'

@@ -6,8 +6,8 @@ const MOST_SHOWN = { values: 64, rows: 8, classes: 5 };
 // Gives the field, and a function that reads it as the tensor's JSON and any bytes that follow the JSON.
 function fieldFor(input) {
   const isText = input.datatype === "BYTES" && input.shape.every((size) => size === 1);
-  const text = Object.assign(make("textarea"), { rows: 2, hidden: input.image });
-  const file = Object.assign(make("input"), { type: "file", hidden: !isText, required: input.image });
+  const text = Object.assign(make("textarea"), { rows: 2, hidden: input.file });
+  const file = Object.assign(make("input"), { type: "file", hidden: !isText, required: input.file });
   file.ariaLabel = `a file for ${input.name}`;
   if (input.data === null) text.placeholder = `A JSON array. Left empty: zeros, [${input.shape.join(", ")}]`;
   else text.value = isText ? [input.data].flat(Infinity)[0] : JSON.stringify(input.data);
@@ -49,7 +49,7 @@ function requestFrom(fields) {
   };
 }
 
-function showOutput({ name, datatype, shape, data }, { labels, last } = {}) {
+function showOutput({ name, datatype, shape, data }, { labels, last, json } = {}) {
   const isFloat = datatype.includes("F");
   const shown = (value) => (isFloat ? Number(Number(value).toPrecision(5)) : value);
   // Integers with labels are class numbers, unless their last axis is declared to hold the classes.
@@ -69,7 +69,11 @@ function showOutput({ name, datatype, shape, data }, { labels, last } = {}) {
         .join(", "),
     );
   }
-  const type = make("small", "", `${datatype} [${shape.join(", ")}]`);
+  if (json) {
+    lines = data.slice(0, MOST_SHOWN.rows); // as they came: JavaScript would round a 64-bit integer
+    whole = data.length <= MOST_SHOWN.rows;
+  }
+  const type = make("small", "", `${json ? "JSON" : datatype} [${shape.join(", ")}]`);
   return make("div", "", name, " ", type, make("pre", "", lines.join("\n") + (whole ? "" : " …")));
 }
 

@@ -64,13 +64,19 @@ def _input(tensor: TensorType) -> dict[str, Any]:
         "shape": example.example_shape(tensor),
         "data": example.example_data(tensor),
         "bytes": example.example_bytes(tensor),
-        "image": example.is_image(tensor),
+        "file": example.example_file(tensor) is not None,
     }
 
 
 def _output(tensor: TensorType) -> dict[str, Any]:
     last = tensor.shape[-1] if tensor.shape else None
-    return {"name": tensor.name, "type": str(tensor), "labels": tensor.labels, "last": last}
+    return {
+        "name": tensor.name,
+        "type": str(tensor),
+        "labels": tensor.labels,
+        "last": last,
+        "json": tensor.is_json,
+    }
 
 
 def _json(value: object) -> web.Response:
