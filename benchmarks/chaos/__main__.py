@@ -10,7 +10,7 @@ import traceback
 import click
 import yaml
 
-NAMES = ("overload", "faults", "bad_input", "fuzz", "soak")
+NAMES = ("overload", "faults", "guilty", "bad_input", "fuzz", "soak")
 
 
 @click.command()

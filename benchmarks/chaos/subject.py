@@ -23,6 +23,7 @@ class Order(IntEnum):
     CUT_LINKS = 1006
     START_CHILD = 1007
     RAISE_BAD_TEXT = 1008
+    HOLD_GIL = 1009  # for as many seconds as the row's number
 
 
 class Subject:
@@ -53,6 +54,8 @@ class Subject:
                 time.sleep(600)
             case Order.HANG_WITH_GIL:
                 ctypes.PyDLL(None).sleep(600)
+            case Order.HOLD_GIL:
+                ctypes.PyDLL(None).sleep(number)
             case Order.WAIT:
                 while not Path(self._folder, "open").exists():
                     time.sleep(0.01)

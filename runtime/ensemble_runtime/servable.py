@@ -5,6 +5,7 @@ servables. Placement only decides how they nest; `server/pod.py` does the nestin
 """
 
 import asyncio
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -15,7 +16,17 @@ from ensemble_runtime.tensors import Tensors
 Answer: TypeAlias = asyncio.Future[Tensors]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
+class Spread:
+    """Which replicas the slices of one request have reached. `link/isolation.py` fills it in."""
+
+    is_paused: bool = False  # a batcher must not send its next slice yet
+    has_succeeded: bool = False  # with any slice
+    replicas: list[Hashable] = field(default_factory=list)  # one for each slice that is on a replica
+    lost: set[Hashable] = field(default_factory=set)  # the replicas that died or hung with a slice
+
+
+@dataclass(slots=True, eq=False)
 class Call:
     """What travels with the tensors of a request, or of a batch of them."""
 
@@ -24,6 +35,9 @@ class Call:
     suspect: bool = False  # a second try, alone, because the first may have ended a replica
     regrouped: bool = False  # its rows are not exactly one request's: they were merged or sliced
     span: Any = None  # the parent of its OpenTelemetry spans; None unless it is traced
+    is_shared: bool = False  # more than one request has rows in it
+    spreads: Sequence[Spread] = ()  # of the requests that it holds only a slice of
+    sources: Sequence["Call"] = ()  # the calls that a batcher made it from
     # More than 1 says that so many requests have equal shares of the rows, and allows `failures`.
     requests: int = 1
 

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from benchmarks.chaos import faults
+from benchmarks.chaos import faults, guilty
 from benchmarks.chaos.load import Caller, ask, model, steady
 from benchmarks.chaos.subject import Order
 from tests.serving import eventually, serve, service
@@ -45,6 +45,20 @@ def test_a_request_that_crashes_takes_two_replicas_and_no_other_request(served):
         eventually(lambda: caller.outcomes["right"] > 50)
         assert ask(served.model_url, Order.CRASH) == "503"
     assert (len(dead), list(caller.outcomes)) == (2, ["right"])
+
+
+def test_a_request_whose_later_slices_crash_costs_no_other_request(served):
+    faults.wait_for_replicas(served, len(REPLICAS))
+    status, others = guilty.send_among_others(served, guilty.GOOD * 100 + guilty.CRASH * 200, seconds=30)
+    assert (status, list(others.outcomes)) == (503, ["right"])
+
+
+def test_calls_behind_a_hung_pass_or_in_it_are_answered_by_another_replica(served):
+    with counting_deaths(served):
+        before = faults.losses(served)
+        status, others = guilty.send_among_others(served, guilty.GOOD * 100 + guilty.HANG * 200, seconds=5)
+        eventually(lambda: faults.losses(served) == before + 2)
+    assert (status, list(others.outcomes)) == (504, ["right"])
 
 
 @pytest.mark.parametrize(

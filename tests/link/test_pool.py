@@ -10,6 +10,7 @@ from ensemble_runtime.errors import UnavailableError
 from ensemble_runtime.link import channel
 from ensemble_runtime.link.channel import Reader
 from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.servable import Call
 from tests.link.pair import Echo, linked, pattern, send, until
 
 
@@ -52,16 +53,28 @@ async def test_a_draining_replica_gets_work_only_if_there_is_no_other():
         assert (await send(pool))["y"].tolist() == [[0]]
 
 
-async def test_a_replica_has_one_suspect_at_a_time():
+async def test_a_suspect_has_its_replica_to_itself():
     async with linked(echo := Echo(holds=True)) as pool:
-        first, second, ordinary = send(pool, 1, suspect=True), send(pool, 2, suspect=True), send(pool, 3)
-        await until(lambda: len(echo.sizes) >= 2)
-        echo.answers[echo.sizes.index(3)].set_result({"y": pattern(3)})
-        await ordinary
-        assert sorted(echo.sizes) == [1, 3]
-        echo.holds = False
-        echo.answers[echo.sizes.index(1)].set_result({"y": pattern(1)})
-        await asyncio.gather(first, second)
+        answers = [send(pool, 1), send(pool, 2, suspect=True), send(pool, 3, suspect=True)]
+        await until(lambda: pool.replicas[0].is_reserved)
+        answers.append(send(pool, 4))
+        for index, answer in enumerate(answers):
+            await until(lambda index=index: len(echo.sizes) > index)
+            assert len(pool.replicas[0].pending) == 1
+            echo.answers[index].set_result({"y": pattern(1)})
+            await answer
+    assert echo.sizes == [1, 2, 3, 4]
+
+
+async def test_a_replica_says_which_calls_are_in_a_pass_and_whether_they_share_it(quick_beats, monkeypatch):
+    async with linked(echo := Echo(holds=True)) as pool:
+        answers = [send(pool) for _ in range(3)]
+        await until(lambda: len(echo.calls) == 3)
+        batch = Call(deadline=0, is_shared=True, sources=echo.calls[:2])
+        monkeypatch.setattr(watchdog, "running", {batch: ("m", math.inf)})
+        await until(lambda: pool.replicas[0].running == {0: True, 1: True})
+        for answer in answers:
+            answer.cancel()
 
 
 async def test_a_replica_says_when_its_model_is_stuck_and_is_passed_over_until_it_is_not(
@@ -70,7 +83,7 @@ async def test_a_replica_says_when_its_model_is_stuck_and_is_passed_over_until_i
     async with linked(hung := Echo(), well := Echo()) as pool:
         # Both would read this process's one watchdog; in real life each has its own.
         monkeypatch.setattr(well.link_server._hello, "offers", {})
-        monkeypatch.setattr(watchdog, "running", {"a pass that nobody waits for": ("m", math.inf)})
+        monkeypatch.setattr(watchdog, "running", {Call(deadline=0): ("m", math.inf)})
         await until(lambda: any(replica.stuck for replica in pool.active))
         await asyncio.gather(*[send(pool) for _ in range(6)])
         assert (len(hung.calls), len(well.calls)) == (0, 6)
@@ -82,15 +95,14 @@ async def test_a_replica_says_when_its_model_is_stuck_and_is_passed_over_until_i
 async def test_a_silent_replica_is_first_passed_over_and_then_dropped(quick_beats, monkeypatch):
     async with linked(one := Echo(), two := Echo()) as pool:
         one.transport.writelines = lambda _: None  # as a network that drops its packets
-        await until(lambda: sorted(replica.load("m")[0] for replica in pool.active) == [False, True])
+        answers = asyncio.gather(send(pool), send(pool))
+        await until(lambda: sorted(replica.is_healthy("m") for replica in pool.active) == [False, True])
         await asyncio.gather(*[send(pool) for _ in range(6)])
-        assert (len(one.calls), len(two.calls)) == (0, 6)
-        two.link_server.drain()
-        await until(lambda: len(pool.active) == 1)
-        answer = send(pool)
+        assert (len(one.calls), len(two.calls)) == (1, 7)
         monkeypatch.setattr(channel, "SILENT_BEATS", 10)
         with pytest.raises(UnavailableError, match="it was silent"):
-            await answer
+            await answers
+        await until(lambda: len(pool.replicas) == 1)
 
 
 async def test_links_that_fail_or_end_leave_no_buffers_for_the_collector(monkeypatch):

@@ -9,7 +9,7 @@ from ensemble_runtime.batching import padding, rows
 from ensemble_runtime.batching.policy import Waiting
 from ensemble_runtime.errors import ModelError, ServingError
 from ensemble_runtime.observability import tracing
-from ensemble_runtime.servable import Call
+from ensemble_runtime.servable import Call, Spread
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 
@@ -27,9 +27,16 @@ class Entry(Waiting):
     deliver: Deliver
     unanswered: set[int]
     assemblies: dict[int, rows.Assembly] = field(default_factory=dict)  # of the requests that are sliced
+    spreads: dict[int, Spread] = field(default_factory=dict)  # likewise
     launches: int = 0  # batches that have had rows of it
     runs_whole: bool = False  # its model has refused to take a request in slices or with others
     span: Any = None
+
+    def spread_of(self, request: int) -> Spread:
+        spread = self.spreads.setdefault(request, Spread())
+        if (request + 1) * self.request_rows == self.rows:  # pausing an earlier one would hold up the rest
+            self.spread = spread
+        return spread
 
 
 class Part(NamedTuple):
@@ -97,12 +104,18 @@ class Batch:
             deadline=first.entry.call.deadline,
             suspect=self.suspect,
             regrouped=first.entry.call.regrouped or not is_one_request,
+            is_shared=len(self.parts) > 1 or len(first.requests) > 1,
+            sources=[part.entry.call for part in self.parts],
         )
         self.rows = 0
         self.padded = {}
         tensors, spans = [], []
-        for entry, start, stop, _ in self.parts:
+        for entry, start, stop, requests in self.parts:
             self.rows += stop - start
+            if entry.call.spreads:  # a stream, which slices its request itself
+                call.spreads = [*call.spreads, *entry.call.spreads]
+            elif stop - start < entry.request_rows:
+                call.spreads = [*call.spreads, entry.spread_of(requests[0])]
             call.deadline = max(call.deadline, entry.call.deadline)
             if entry.call.priority:
                 call.priority = min(call.priority or entry.call.priority, entry.call.priority)

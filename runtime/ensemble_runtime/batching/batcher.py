@@ -130,6 +130,7 @@ class Batcher:
             call=call,
             deliver=deliver,
             unanswered=set(range(count)),
+            spread=call.spreads[0] if call.spreads else None,
         )
         if entry.rows:
             if call.span is not None:
@@ -163,9 +164,10 @@ class Batcher:
                 self._launch(batch, now)
             else:
                 due = max(self._queue.due(), self._flow.hold_until(len(self._running)))
-                self._timer = self._loop.call_at(due, self._dispatch, due)
+                if due > now:  # otherwise every request is paused, until one of its batches ends
+                    self._timer = self._loop.call_at(due, self._dispatch, due)
                 return
-        if (self._retries or self._queue.rows) and len(self._running) < limit:
+        if (self._retries or self._queue.rows) and len(self._running) < self._flow.in_flight_limit():
             self._dispatch_soon()
 
     def _next_batch(self, now: float, free: int) -> Batch | None:

@@ -8,8 +8,8 @@ back, so that they take turns with the others.
 import itertools
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ensemble_runtime.batching.padding import (
@@ -20,6 +20,7 @@ from ensemble_runtime.batching.padding import (
     covering,
     positions,
 )
+from ensemble_runtime.servable import Spread
 
 # How many batches' worth of waiting calls are searched for rows of a similar shape.
 _LOOK_AHEAD = 8
@@ -43,6 +44,7 @@ class Waiting:
     rank: float  # lower goes first
     arrived: float
     taken: int
+    spread: Spread | None = field(default=None, kw_only=True)  # of its last request, once that is sliced
 
 
 W = TypeVar("W", bound=Waiting)
@@ -93,14 +95,17 @@ class Queue(Generic[W]):
         `overhead` is the fixed cost of a pass in positions: rows that are left out save their padding, and
         share the cost of another pass with others. The batch may hold the rows of several `passes`.
         """
-        head = next(iter(self._by_rank[min(self._by_rank)]))
+        in_order = (call for rank in sorted(self._by_rank) for call in self._by_rank[rank])
+        head = next(_unpaused(in_order), None)
+        if head is None:
+            return []
         room = self.max_rows * passes
         if self._policy.delay and now < self.due():
             early = self._early_batch()
             if early is None:
                 return []
             head, room = early
-        line: Iterable[W] = self._by_key[head.key]
+        line: Iterable[W] = _unpaused(self._by_key[head.key])
         if len(self._by_rank) > 1:
             line = sorted(line, key=lambda call: call.rank)
         if head.extent:
@@ -128,10 +133,14 @@ class Queue(Generic[W]):
         """The head and the size of a batch that is full, or of a preferred size, if there is one."""
         sizes = (*self._policy.preferred, self.max_rows)
         for line in self._by_key.values():
-            rows = sum(call.rows - call.taken for call in itertools.islice(line, self.max_rows))
+            rows = sum(call.rows - call.taken for call in itertools.islice(_unpaused(line), self.max_rows))
             if reached := [size for size in sizes if size <= min(rows, self.max_rows)]:
-                return min(line, key=lambda call: call.rank), max(reached)
+                return min(_unpaused(line), key=lambda call: call.rank), max(reached)
         return None
+
+
+def _unpaused(calls: Iterable[W]) -> Iterator[W]:
+    return (call for call in calls if not (call.spread and call.spread.is_paused))
 
 
 def _similar(head: W, line: Iterable[W], room: int, overhead: float, growth: float) -> list[W]:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from ensemble_runtime.batching import rows
 from ensemble_runtime.errors import OverloadedError
-from ensemble_runtime.servable import Answer, Call, Servable
+from ensemble_runtime.servable import Answer, Call, Servable, Spread
 from ensemble_runtime.tensors import Tensors
 
 Emit: TypeAlias = Callable[
@@ -30,12 +30,14 @@ async def stream_rows(
     pending: dict[Answer, int] = {}
     kept: dict[int, Tensors] = {}
     launched = 0
+    if count > model.max_rows:
+        call = replace(call, regrouped=True, spreads=[Spread()])
     try:
         while starts or pending:
             while starts and len(pending) < model.max_in_flight:
                 part = rows.take(signature.inputs, inputs, starts[-1], starts[-1] + model.max_rows)
                 try:
-                    answer = model.infer(part, replace(call, regrouped=count > model.max_rows))
+                    answer = model.infer(part, replace(call))
                 except OverloadedError:
                     if not pending:
                         raise

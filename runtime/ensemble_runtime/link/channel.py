@@ -45,18 +45,22 @@ class Channel(asyncio.BufferedProtocol):
         self._piece_is_scheduled = False
         self.silence = 0  # how many beats this end has sent since it last heard from the other
 
-    async def run(self) -> str:
-        """Send beats until the link ends, and return the reason why it ended."""
+    @property
+    def is_silent(self) -> bool:
+        return self.silence >= SILENT_BEATS
+
+    async def run(self, is_awaited: Callable[[], bool] = lambda: False) -> str:
+        """Send beats until the link ends, and return why. Silence ends it, unless a call `is_awaited`."""
         try:
             # Silence is counted in beats and not in seconds, so that a stall of this process is not
             # blamed on the other end.
-            while self.silence < SILENT_BEATS:
+            while not self.is_silent or is_awaited():
                 self.send(self._next_beat())
                 await asyncio.wait([self._ended], timeout=BEAT_SECONDS)
                 if self._ended.done():
                     return self._ended.result()
                 self.silence += 1
-            return f"it was silent for {BEAT_SECONDS * SILENT_BEATS:g}s"
+            return f"it was silent for {self.silence * BEAT_SECONDS:g}s"
         finally:
             self._end("it was closed here")
 

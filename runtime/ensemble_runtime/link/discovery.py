@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 
 from ensemble_runtime.errors import InvalidError, UnauthorizedError, UnavailableError
-from ensemble_runtime.link import frames, upgrade
+from ensemble_runtime.link import frames, rescue, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.link.pool import Pool, Replica
 from ensemble_runtime.requests.keys import Keys
@@ -35,6 +35,7 @@ class Discovery:
     async def run(self) -> None:
         links: dict[tuple[str, int], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
+            group.create_task(rescue.watch(self.pool))
             while True:
                 links = {address: task for address, task in links.items() if not task.done()}
                 for address in await self._resolve() - links.keys():
@@ -82,15 +83,14 @@ class Discovery:
         reason = "the router is stopping"
         try:
             async with upgrade.dial(host, port, headers, channel):
-                reason = await channel.run()
+                reason = await channel.run(lambda: replica is not None and rescue.is_awaited(replica))
             if replica is None:
                 self._warn_once(f"not using {address} for {model}: {reason}")
             elif not replica.draining:
                 log.warning("lost %s at %s: %s", model, address, reason)
         finally:
             if replica is not None:
-                self.pool.replicas = [other for other in self.pool.replicas if other is not replica]
-                replica.close(reason)
+                rescue.remove(self.pool, replica, reason)
 
     def _beat(self) -> frames.Beat:
         values = (value for headers in self._keys.credentials() for value in headers.values())

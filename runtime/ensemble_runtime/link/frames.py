@@ -84,6 +84,8 @@ class Beat(_Message):
     stuck: tuple[str, ...] = ()
     # From a router: its current keys, so that the link stays open when keys are rotated.
     authorizations: tuple[str, ...] = ()
+    # From a replica: the id of each call that is in a pass, and whether several requests share that pass.
+    running: dict[int, bool] | None = None
 
 
 class Piece(_Message):

@@ -20,6 +20,8 @@ from ensemble_runtime.servable import Answer, Call, Servable
 
 log = logging.getLogger(__name__)
 
+Pending = dict[int, tuple[Call, Answer]]  # the calls of one link, by id
+
 
 class LinkServer:
     def __init__(
@@ -47,7 +49,7 @@ class LinkServer:
 
     async def _run_link(self, connection: socket.socket, authorization: str) -> None:
         authorizations = [authorization]
-        pending: dict[int, Answer] = {}
+        pending: Pending = {}
         first_frame = asyncio.Event()
 
         def receive(message: frames.Message, data: memoryview) -> None:
@@ -56,7 +58,7 @@ class LinkServer:
                 authorizations[:] = message.authorizations
             self._receive(channel, pending, message, data)
 
-        channel = Channel(receive, partial(self._beat, set()))
+        channel = Channel(receive, partial(self._beat, pending, set()))
         transport, _ = await asyncio.get_running_loop().connect_accepted_socket(lambda: channel, connection)
         checking = asyncio.create_task(self._close_without_key(transport, authorizations))
         try:
@@ -72,7 +74,7 @@ class LinkServer:
             checking.cancel()
             transport.abort()
             self._channels.discard(channel)
-            for answer in pending.values():
+            for _, answer in pending.values():
                 answer.cancel()
 
     async def _close_without_key(self, transport: asyncio.Transport, authorizations: list[str]) -> None:
@@ -93,23 +95,24 @@ class LinkServer:
         while any(channel.sending for channel in self._channels):
             await asyncio.sleep(0.05)
 
-    def _beat(self, seen: set[object]) -> frames.Beat:
+    def _beat(self, pending: Pending, seen: set[Call]) -> frames.Beat:
         """Make a link's next beat. `seen` holds the passes that were running at its last one."""
         running = watchdog.running.copy()
-        held = Counter(running[key][0] for key in running.keys() & seen)
+        held = Counter(running[call][0] for call in running.keys() & seen)
         seen.clear()
         seen.update(running)
+        is_shared = {source: call.is_shared for call in running for source in call.sources}
         return frames.Beat(
-            tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.instances)
+            stuck=tuple(name for name, offer in self._hello.offers.items() if held[name] >= offer.instances),
+            running={id: is_shared[call] for id, (call, _) in pending.items() if call in is_shared},
         )
 
-    def _receive(
-        self, channel: Channel, pending: dict[int, Answer], message: frames.Message, data: memoryview
-    ) -> None:
+    def _receive(self, channel: Channel, pending: Pending, message: frames.Message, data: memoryview) -> None:
         if isinstance(message, frames.Cancel):
             channel.withdraw(message.id)
             if message.id in pending:
-                pending[message.id].cancel()
+                _, answer = pending[message.id]
+                answer.cancel()
         elif isinstance(message, frames.Infer):
             loop = asyncio.get_running_loop()
             call = Call(
@@ -131,12 +134,10 @@ class LinkServer:
             if call.span is not None:
                 tracing.end_with(call.span, answer)
             self._admission.hold()
-            pending[message.id] = answer
+            pending[message.id] = (call, answer)
             answer.add_done_callback(partial(self._reply, channel, pending, message.id, call))
 
-    def _reply(
-        self, channel: Channel, pending: dict[int, Answer], id: int, call: Call, answer: Answer
-    ) -> None:
+    def _reply(self, channel: Channel, pending: Pending, id: int, call: Call, answer: Answer) -> None:
         self._admission.release()
         pending.pop(id, None)
         if answer.cancelled():

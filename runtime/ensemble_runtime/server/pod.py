@@ -26,7 +26,7 @@ from ensemble_runtime.spec.model import Batching
 from ensemble_runtime.spec.placement import PodConfig
 from ensemble_runtime.spec.service import Spec
 from ensemble_runtime.spec.step import Step
-from ensemble_runtime.spec.wiring import steps_of
+from ensemble_runtime.spec.wiring import optional_models, steps_of
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +132,7 @@ class Pod:
         batching = {model.name: model.batching for model in spec.models} if spec else {}
         for pool in self.pools:
             self.notes |= pool.notes
+            pool.optional = optional_models(steps_of(spec)) if spec else set()
             for name in pool.offers:
                 policy = _policy(batching[name], is_second_queue=False)
                 models[name] = Batcher(name, LinkedModel(name, pool), policy, linked=True)

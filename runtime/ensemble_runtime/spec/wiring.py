@@ -59,6 +59,17 @@ def unread(steps: list[Step]) -> list[str]:
     return [step.name for step in steps if step.name not in read]
 
 
+def optional_models(steps: list[Step]) -> set[str]:
+    """The models whose results go into a `combine` that can answer without some of its members."""
+    optional: set[str] = set()
+    for step in reversed(in_order(steps)):
+        combine = step.combine
+        has_quorum = combine and combine.min_members and combine.min_members < len(combine.of)
+        if has_quorum or step.name in optional:
+            optional.update(source_of(reference).step for reference in references_of(step).values())
+    return {step.model for step in steps if step.model and step.name in optional}
+
+
 def weights_of(combine: Combine) -> list[float | None]:
     """Each member's weight, which may be given under its reference or its step's name."""
     if combine.weights is None:

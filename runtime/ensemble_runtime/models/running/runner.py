@@ -138,8 +138,7 @@ class Runner:
 
     def _run(self, inputs: Tensors, call: Call, deadline: float) -> _Outcome:
         """Run one pass on the calling thread, where the watchdog can see it."""
-        key = object()
-        watchdog.running[key] = self._work.name, max(deadline, time.monotonic() + self._timeout)
+        watchdog.running[call] = self._work.name, max(deadline, time.monotonic() + self._timeout)
         started = time.perf_counter()
         # CPU time, because the wall clock also counts waits for a core or for the GIL.
         cpu_started = time.thread_time() if self._short_passes else 0.0
@@ -151,7 +150,7 @@ class Runner:
             # Its time is not recorded, since it may have failed before the costly part.
             return as_serving_error(error)  # which drops the traceback
         finally:
-            del watchdog.running[key]
+            del watchdog.running[call]
             call.seconds = time.perf_counter() - started
         if self._short_passes:
             self._short_passes.record(inputs, time.thread_time() - cpu_started)
@@ -185,9 +184,8 @@ class Runner:
         async with self._async_slots:
             # The extra second lets a function that is only slow be cancelled before it counts as hung.
             left = call.deadline - asyncio.get_running_loop().time() + 1
-            key = object()
             started = time.perf_counter()
-            watchdog.running[key] = self._work.name, time.monotonic() + max(left, self._timeout)
+            watchdog.running[call] = self._work.name, time.monotonic() + max(left, self._timeout)
             try:
                 outputs = await self._work.run_async(inputs)
                 if call.regrouped and (guard := self._guard):
@@ -195,7 +193,7 @@ class Runner:
                 return outputs
             finally:
                 call.seconds = time.perf_counter() - started
-                del watchdog.running[key]
+                del watchdog.running[call]
 
 
 def _resolve(answer: Answer, outcome: _Outcome) -> None:

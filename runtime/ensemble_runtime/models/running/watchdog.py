@@ -11,12 +11,14 @@ import threading
 import time
 from typing import NoReturn
 
+from ensemble_runtime.servable import Call
+
 log = logging.getLogger(__name__)
 
 EXIT_STATUS = 70
 
-# Each pass in progress, with its model's name and the monotonic time at which it counts as hung.
-running: dict[object, tuple[str, float]] = {}
+# The call of each pass in progress, with its model's name and the monotonic time at which it counts as hung.
+running: dict[Call, tuple[str, float]] = {}
 
 
 @functools.cache
