@@ -236,27 +236,33 @@ def slices_of(frames: streams.Frames, piece: bytes) -> Iterator[Outputs]:
 class _Long(aiohttp.Payload):
     """Written in pieces, each within the timeout: aiohttp's own begins only once all has been sent."""
 
-    _autoclose = True
-
     def __init__(self, data: bytes, timeout: float | None) -> None:
-        super().__init__(memoryview(data))
-        self._size = len(data)
+        super().__init__(data)
+        self._data = memoryview(data)
         self._timeout = timeout
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    @property
+    def autoclose(self) -> bool:
+        return True
 
     async def write(self, writer: AbstractStreamWriter) -> None:
         writer.send_headers()  # or they would be joined to the first piece, which copies it
         transport = writer.transport
         try:
-            for at in range(0, len(self._value), _PIECE_BYTES):
+            for at in range(0, len(self._data), _PIECE_BYTES):
                 async with asyncio.timeout(self._timeout):
-                    await writer.write(self._value[at : at + _PIECE_BYTES])
+                    await writer.write(self._data[at : at + _PIECE_BYTES])
         except (TimeoutError, asyncio.CancelledError):
             if transport:
                 transport.abort()  # to close it would wait for the server to take what is buffered
             raise
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return str(self._value, encoding, errors)
+        return str(self._data, encoding, errors)
 
 
 async def _keeping(session: aiohttp.ClientSession) -> AsyncGenerator[None]:

@@ -1,6 +1,8 @@
 """An HTTP connection: whether the fast path or aiohttp reads it, and when it ends.
 
-All use of aiohttp's undocumented parts is in this file.
+Bytes go to the fast path until it meets a request that it does not take, and calls `hand_over`. Then they go
+to aiohttp, until that has answered every request that has come. This needs undocumented parts of aiohttp's
+`RequestHandler` and `Server`, which no other file uses. pyproject.toml allows only the tested minor release.
 
 aiohttp bounds neither the time that a request takes to arrive, nor the time that a response waits to be
 read, nor the number of connections. A timer for each request would show in the throughput, so one sweep
@@ -22,6 +24,7 @@ from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.server.http.fast_path import Connection, FastPath
 from ensemble_runtime.server.http.framing import RequestCounter
 from ensemble_runtime.server.http.half_close import HalfClosedTransport
+from ensemble_runtime.server.http.slow_transfers import TransferTimer
 
 _JOINED_BYTES = 2**16
 _HALF_CLOSED_POLL_SECONDS = 0.05
@@ -42,17 +45,16 @@ class _Connection(web.RequestHandler):
         self._fast_path: FastPath | None = server.fast_path(self)  # None once the connection is lost
         self._handed_over: RequestCounter | None = None  # set while aiohttp has the connection
         self._body: StreamReader = EMPTY_PAYLOAD  # of aiohttp's latest request
-        self._writer: Any = None  # set while aiohttp handles a request
-        self._in_head = False  # aiohttp has only part of a request's head
-        self._pipelined = b""  # came while the fast path was answering
+        self._writer: Any = None  # of the response, while aiohttp handles a request
+        self._in_head = False  # whether aiohttp has only part of a request's head
+        self._pipelined = b""  # what came while the fast path was answering
         self._held_bytes = 0  # charged for a response that the caller is slow to read
         self._unsent_bytes = 0  # of that response, at the last sweep
-        self._moved_bytes = 0  # in either direction, since the last sweep
-        self._seconds_left: float = limits.BODY_STALL_SECONDS  # before a stalled transfer is ended
+        self._transfer = TransferTimer()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._wire: Any = transport  # aiohttp forgets its own while it is still closing
+        self._transport: Any = transport  # aiohttp clears `self.transport` while it is still closing
         self._server.admit(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -71,11 +73,11 @@ class _Connection(web.RequestHandler):
         if fast_path is None or not data:  # aiohttp passes no data when it resumes with what it has buffered
             super().data_received(data)
         elif self._handed_over:
-            self._moved_bytes += len(data)
+            self._transfer.moved_bytes += len(data)
             self.hand_over(data)
-        elif fast_path.ticket:
+        elif fast_path.ticket:  # it is answering the request before this one
             self._pipelined += data
-            self._wire.pause_reading()
+            self._transport.pause_reading()
         elif self._held_bytes:  # aiohttp knows how to wait for a caller who does not read
             fast_path.raw += data
             fast_path.leave()
@@ -99,22 +101,22 @@ class _Connection(web.RequestHandler):
 
     def answered(self, head: str, body: bytes) -> None:
         self.idle_sweeps = 0
-        if not self._wire.is_closing():
+        if not self._transport.is_closing():
             start = f"{head}Date: {rfc822_formatted_time()}\r\n\r\n".encode()
             # One piece is quicker to send, but a small request may have an answer too long to copy.
-            self._wire.writelines((start + body,) if len(body) < _JOINED_BYTES else (start, body))
+            self._transport.writelines((start + body,) if len(body) < _JOINED_BYTES else (start, body))
             if data := self._pipelined:
                 self._pipelined = b""
-                self._wire.resume_reading()
+                self._transport.resume_reading()
                 self.hand_over(data)
-            elif isinstance(self._wire, HalfClosedTransport):
-                self._wire.close()
+            elif isinstance(self._transport, HalfClosedTransport):
+                self._transport.close()
 
     def begin_request(self, body: StreamReader, writer: Any) -> None:
         self._body = body
         self._writer = writer
         self._in_head = False
-        self._seconds_left = limits.BODY_STALL_SECONDS
+        self._transfer.restart()
         self.idle_sweeps = 0
 
     def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: float | None) -> None:
@@ -123,15 +125,15 @@ class _Connection(web.RequestHandler):
         self.idle_sweeps = 0
         if self._handed_over:
             self._handed_over.count_answer(keeps_alive=bool(response.keep_alive))
-        if isinstance(self._wire, HalfClosedTransport) and not self._owes_answer:
-            self._wire.close()
+        if isinstance(self._transport, HalfClosedTransport) and not self._owes_answer:
+            self._transport.close()
 
     def eof_received(self) -> bool:  # type: ignore[override]
         """The caller will send no more. Stay open if it may still be waiting for an answer."""
         if not self._owes_answer:
             return False
-        if not isinstance(self._wire, HalfClosedTransport):
-            self._wire = self.transport = HalfClosedTransport(self._wire)  # type: ignore[assignment]
+        if not isinstance(self._transport, HalfClosedTransport):
+            self._transport = self.transport = HalfClosedTransport(self._transport)  # type: ignore[assignment]
             self._watch_half_closed()
         return True
 
@@ -143,7 +145,7 @@ class _Connection(web.RequestHandler):
 
     @property
     def _owes_answer(self) -> bool:
-        return self._is_answering or any(body.is_eof() for _, body in self._messages)
+        return self._is_answering or any(body.is_eof() for _, body in self._messages)  # aiohttp's queue
 
     @property
     def is_computing(self) -> bool:
@@ -151,19 +153,19 @@ class _Connection(web.RequestHandler):
         return self._is_answering and not self._held_bytes
 
     def _watch_half_closed(self) -> None:
-        if self._wire.is_closing() or not self._owes_answer:
-            self._wire.close()
+        if self._transport.is_closing() or not self._owes_answer:
+            self._transport.close()
             return
         if not (self._writer and self._writer.output_size):
-            self._wire.send_first_byte()
-        if self._wire.is_closing() or self._wire.was_reset():
+            self._transport.send_first_byte()
+        if self._transport.is_closing() or self._transport.was_reset():
             self.drop()
         else:
             self._loop.call_later(_HALF_CLOSED_POLL_SECONDS, self._watch_half_closed)
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._held_bytes = self._unsent_bytes = self._wire.get_write_buffer_size()
+        self._held_bytes = self._unsent_bytes = self._transport.get_write_buffer_size()
         self._admission.hold(self._held_bytes)
 
     def resume_writing(self) -> None:
@@ -173,7 +175,7 @@ class _Connection(web.RequestHandler):
     def _release_response(self) -> None:
         if self._held_bytes:
             self._admission.release(self._held_bytes)
-            self._moved_bytes += self._unsent_bytes
+            self._transfer.moved_bytes += self._unsent_bytes
             self._held_bytes = self._unsent_bytes = 0
 
     def sweep(self, crowded: bool) -> None:
@@ -181,31 +183,29 @@ class _Connection(web.RequestHandler):
         if self._fast_path and self._fast_path.raw and self.idle_sweeps > 1:
             self._fast_path.leave()  # the fast path does not time a request that is slow to arrive
         if self._held_bytes:
-            unsent = self._wire.get_write_buffer_size()
-            self._moved_bytes += max(self._unsent_bytes - unsent, 0)
+            unsent = self._transport.get_write_buffer_size()
+            self._transfer.moved_bytes += max(self._unsent_bytes - unsent, 0)
             self._unsent_bytes = unsent
         if self._held_bytes or ((self._writer or self._in_head) and not self._is_answering):
             self._end_if_too_slow(crowded)
         else:
-            self._seconds_left = limits.BODY_STALL_SECONDS
+            self._transfer.restart()
             if self.idle_sweeps > limits.IDLE_CONNECTION_SECONDS and not self._is_answering:
                 self.drop()
-        self._moved_bytes = 0
+        self._transfer.moved_bytes = 0
 
     def _end_if_too_slow(self, crowded: bool) -> None:
-        """A transfer loses a second at each sweep, and earns one for each second's worth of bytes."""
-        is_strict = crowded and (self._held_bytes or self._body.total_bytes > limits.SMALL_BYTES)
-        rate = limits.CROWDED_BYTES_A_SECOND if is_strict else limits.SLOWEST_BYTES_A_SECOND
-        most = limits.CROWDED_STALL_SECONDS if is_strict else limits.BODY_STALL_SECONDS
-        self._seconds_left = min(self._seconds_left + self._moved_bytes / rate, most) - 1
-        if self._seconds_left <= 0 and self._writer and not self._held_bytes:
+        is_large = self._held_bytes > 0 or self._body.total_bytes > limits.SMALL_BYTES
+        if not self._transfer.tick(is_strict=crowded and is_large):
+            return
+        if self._writer and not self._held_bytes:  # an upload, whose caller can still be told
             self._body.set_exception(InvalidError(f"the body stalled after {self._body.total_bytes} bytes"))
-        elif self._seconds_left <= 0:
+        else:
             self.drop()
 
     def drop(self) -> None:
         self._server.open.pop(self, None)
-        self._wire.abort()
+        self._transport.abort()
 
 
 class Server(web.Server):
