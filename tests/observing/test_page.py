@@ -6,6 +6,7 @@ import pytest
 
 from tests.observing.browser import chromium
 from tests.observing.load import calling, paused
+from tests.observing.nginx import nginx
 from tests.serving import eventually, python_model, serve, service
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\">"
@@ -53,8 +54,8 @@ def awkward():
         yield served
 
 
-def log_in(tab, served, key="sesame"):
-    tab.open(served.url)
+def log_in(tab, url, key="sesame"):
+    tab.open(url)
     eventually(lambda: tab.text("#login"))
     tab.fill("#key", key)
     tab.click("#login button")
@@ -83,14 +84,14 @@ def test_without_a_key_the_page_holds_nothing_of_the_service(tab, ensemble, awkw
     assert ensemble.http.get(ensemble.url).text == awkward.http.get(awkward.url).text
     for path in ("service", "live"):
         assert ensemble.http.get(f"{ensemble.url}/page/{path}").status_code == 401
-    log_in(tab, ensemble, "wrong")
+    log_in(tab, ensemble.url, "wrong")
     eventually(lambda: "refused" in tab.text("#status"))
     assert tab.text("#login") and "hidden-name" not in tab.run("document.documentElement.outerHTML")
 
 
 def test_each_box_shows_what_is_happening_also_in_other_processes(tab, ensemble):
     x, key = np.float32([[1, 0]] * 3), {"Authorization": "Bearer sesame"}
-    log_in(tab, ensemble)
+    log_in(tab, ensemble.url)
     with calling(lambda: ensemble.infer({"x": x}, headers=key)):
         eventually(lambda: boxes(tab).get("slow", {}).get("rows a batch") == "3")
         shown = boxes(tab)
@@ -106,7 +107,7 @@ def test_each_box_shows_what_is_happening_also_in_other_processes(tab, ensemble)
 
 
 def test_the_form_and_the_curl_command_use_the_key_and_a_missing_member_shows(tab, ensemble):
-    log_in(tab, ensemble)
+    log_in(tab, ensemble.url)
     assert '"data":[0.75,0.75]' in run_curl(tab).stdout
     assert "sesame" not in tab.text("body") and tab.run("localStorage.length + sessionStorage.length") == 0
     tab.fill("textarea", "[[200, 4], [1, 2]]")
@@ -121,16 +122,18 @@ def test_the_form_and_the_curl_command_use_the_key_and_a_missing_member_shows(ta
     assert send(tab).startswith("x: ")
 
 
-def test_the_page_names_its_origin_for_a_server_behind_a_proxy(tab, ensemble):
-    log_in(tab, ensemble)
-    eventually(lambda: tab.text("#curl"))
-    send(tab)
-    sent = [e["params"]["request"] for e in tab.events if e.get("method") == "Network.requestWillBeSent"]
-    assert [r["headers"]["Ensemble-Page-Origin"] for r in sent if r["method"] == "POST"] == [ensemble.url]
+@pytest.mark.parametrize("path", ["/", "/models/"])
+def test_the_form_works_behind_a_plain_nginx_proxy_pass(tab, ensemble, tmp_path, path):
+    """nginx rewrites `Host`, and a browser sends no `Sec-Fetch-Site` over HTTP to a name like this one."""
+    with nginx(tmp_path, f"location {path} {{ proxy_pass {ensemble.url}/; }}") as port:
+        log_in(tab, f"http://proxy.test:{port}{path}")
+        eventually(lambda: tab.text("#curl"))
+        tab.fill("textarea", "[[4, 4]]")
+        assert "3, 3" in send(tab)
 
 
 def test_a_model_without_replicas_shows_as_down(tab, ensemble):
-    log_in(tab, ensemble)
+    log_in(tab, ensemble.url)
     replicas = [ensemble.member(f"slow-{index}") for index in range(2)]
     with paused(ensemble.process.pid):  # so that the supervisor starts no others
         for replica in replicas:
