@@ -63,7 +63,7 @@ _TEXT, _TILES = Side("ours", "text", "composed"), Side("ours", "tiles", "compose
 _TRACED = Side("ours", "tabular", "composed", {"sampling": 0.01})
 _FRAGILE = Side("ours", "fragile", "composed")
 
-# Neighbours with the same load on our side share its runs. A server runs from its first row to its last.
+# Adjacent rows with the same load on our side share its runs. A server runs from its first row to its last.
 ROWS = [
     Row("tabular-split-triton", SPLIT, Side("triton", "tabular", "composed"), 3, p99=True),
     Row("tabular-split-bentoml", SPLIT, Side("bentoml", "tabular", "composed"), 15),

@@ -13,37 +13,37 @@ _CORNERS = {
 
 
 def terminal(boxes: list[Box]) -> str:
-    """A row for each box. Like a branch in `git log --graph`, a lane runs down to each box still to come."""
-    lanes: list[int | None] = [0]  # the box that each leads to
+    """A row for each box. As in `git log --graph`, a line runs down to each box still to come."""
+    columns: list[int | None] = [0]  # the box that the line in each leads to
     rows: list[tuple[str, ...]] = []
     for index, box in enumerate(boxes):
-        own = lanes.index(index)
-        marks = ["●" if lane == index else " " if lane is None else "│" for lane in lanes]
+        own = columns.index(index)
+        marks = ["●" if target == index else " " if target is None else "│" for target in columns]
         reads = f"← {', '.join(box.references)}" if box.references else ""
         rows.append((" ".join(marks), box.name, printable(box.detail), printable(reads)))
-        above = list(lanes)
-        lanes[own] = None
+        above = list(columns)
+        columns[own] = None
         joined = {own}
         for reader in (at for at, other in enumerate(boxes) if index in other.sources):
-            if reader not in lanes:
-                if None not in lanes:
-                    lanes.append(None)
-                lanes[own if lanes[own] is None else lanes.index(None)] = reader
-            joined.add(lanes.index(reader))
-        if any(lane is not None for lane in lanes):
-            rows.append((_junction(above, lanes, joined), "", "", ""))
+            if reader not in columns:
+                if None not in columns:
+                    columns.append(None)
+                columns[own if columns[own] is None else columns.index(None)] = reader
+            joined.add(columns.index(reader))
+        if any(target is not None for target in columns):
+            rows.append((_junction(above, columns, joined), "", "", ""))
     widths = [max(len(row[column].rstrip()) for row in rows) for column in range(4)]
     return "\n".join("  ".join(map(str.ljust, map(str.rstrip, row), widths)).rstrip() for row in rows)
 
 
 def _junction(above: list[int | None], below: list[int | None], joined: set[int]) -> str:
-    """The row that joins a box to the lanes of its readers, passing behind the others."""
+    """The row that joins a box to the columns of its readers, passing behind the others."""
     first = min(joined)
     last = max(joined)
     text = ""
-    for at, lane in enumerate(below):
+    for at, target in enumerate(below):
         up = at < len(above) and above[at] is not None
-        down = lane is not None
+        down = target is not None
         ways = "u" * up + "d" * down
         if at in joined or not down:
             ways += "l" * (first < at <= last) + "r" * (first <= at < last)

@@ -83,10 +83,10 @@ def test_in_any_graph_a_line_leads_from_each_box_to_each_of_its_readers(seed):
     at = [row for row, text in enumerate(rows) if "●" in text]
 
     def reached(row):
-        """The boxes at the ends of the lanes that the junction under this row joins."""
-        lanes = [c for c, mark in enumerate(rows[row + 1]) if mark in "╭╮├┤┬┼"] or [rows[row].index("●")]
-        ends = [next((r for r in at if r > row and rows[r][c] != "│"), None) for c in lanes]
-        return {at.index(r) for r, c in zip(ends, lanes, strict=True) if r and rows[r][c] == "●"}
+        """The boxes at the ends of the lines that the junction under this row joins."""
+        columns = [c for c, mark in enumerate(rows[row + 1]) if mark in "╭╮├┤┬┼"] or [rows[row].index("●")]
+        ends = [next((r for r in at if r > row and rows[r][c] != "│"), None) for c in columns]
+        return {at.index(r) for r, c in zip(ends, columns, strict=True) if r and rows[r][c] == "●"}
 
     for index in range(len(boxes)):
         if readers := {reader for reader, box in enumerate(boxes) if index in box.sources}:

@@ -9,7 +9,7 @@ import pytest
 from tests.faults.sockets import start_request
 from tests.serving import eventually
 
-# The first goes through the fast lane, and the others through aiohttp.
+# The first goes through the fast path, and the others through aiohttp.
 WAYS = {
     "plain": {},
     "closing": {"headers": "Connection: close\r\n"},

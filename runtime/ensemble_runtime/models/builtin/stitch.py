@@ -99,7 +99,7 @@ def _scaled(axis: Axis, size: int) -> Axis:
 
 
 def _cropped(axis: Axis) -> list[Span]:
-    """Neighbours meet in the middle of their overlap."""
+    """Adjacent tiles meet in the middle of their overlap."""
     starts = axis.starts
     seams = [0, *(start + axis.overlap // 2 for start in starts[1:]), axis.length]
     return [
