@@ -75,6 +75,7 @@ def traced():
     with collector() as (url, spans):
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": "20"}
         with serve(service({"models": models, "steps": steps}), True, env) as served:
+            served.tracing = env
             yield served, spans
 
 
@@ -137,6 +138,17 @@ def test_two_requests_can_each_be_followed_into_the_batch_that_they_share_in_ano
     assert ways[0][-1].attributes == {"ensemble.batch.rows": 2}
 
 
+def test_a_remote_step_has_a_queue_of_its_own_and_passes_the_trace_on(traced):
+    served, spans = traced
+    steps = [{"name": "other", "remote": {"url": served.url, "model": "test"}}]
+    with serve(service({"steps": steps}, "front"), env=served.tracing) as front:
+        front.infer({"x": np.float32([[1, 2], [3, 4]])}, headers=context("7"))
+        path = eventually(lambda: way(spans, "7", ("test-router", "test")), 10)
+        assert front.metric("ensemble_queue_duration_seconds_count", model="remote/other") == 1
+    names = ["front", "step other", "queue remote/other", "batch remote/other", "test"]
+    assert [span.name for span in path] == names
+
+
 def test_a_failure_gives_its_kind_to_the_trace_and_the_trace_to_the_log_but_no_data_to_either(traced):
     served, spans = traced
     with pytest.raises(ModelError, match="the secret"):
@@ -153,7 +165,7 @@ def test_a_request_that_its_caller_did_not_sample_leaves_no_span_in_any_process(
     served.infer(pair, headers=context("d", sampled=False))
     served.infer(pair, headers=context("e"))
     eventually(lambda: way(spans, "e", ("test-far", "batch far")))
-    assert {span.trace for span in spans} <= {digit * 32 for digit in "abce12"}
+    assert {span.trace for span in spans} <= {digit * 32 for digit in "abce127"}
 
 
 def test_with_tracing_off_nothing_of_it_is_imported():

@@ -21,7 +21,7 @@
   queries:
     "{{step}}": histogram_quantile(0.99, sum by (step, le) (rate(ensemble_step_duration_seconds_bucket{$chosen}[$window]))) >= 0
 - title: Queue wait, 99th percentile
-  description: A model in its own pod has one queue in the router and one in that pod.
+  description: A model in its own pod has one queue in the router and one in that pod. A remote step's is remote/<step>.
   unit: s
   queries:
     "{{model}} in {{role}}": histogram_quantile(0.99, sum by (model, role, le) (rate(ensemble_queue_duration_seconds_bucket{$chosen}[$window])))
@@ -62,8 +62,8 @@
   unit: reqps
   queries:
     "{{member}} in {{step}}": sum by (step, member) (rate(ensemble_absent_members_total{$chosen}[$window]))
-- title: Failed steps
-  unit: ops
+- title: Requests for which a step failed
+  unit: reqps
   queries:
     "{{step}}: {{outcome}}": sum by (step, outcome) (rate(ensemble_step_failures_total{$chosen}[$window]))
 - title: GPU memory

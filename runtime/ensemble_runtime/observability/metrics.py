@@ -20,11 +20,11 @@ REQUEST_SECONDS = _duration("request", "Time from a parsed request to its answer
 BYTES_IN_FLIGHT = Gauge("ensemble_in_flight_bytes", "Bytes charged to the requests being served.")
 
 # In the graph.
-STEP_SECONDS = _duration("step", "Time that a step took, its queueing included.", "step")
+STEP_SECONDS = _duration("step", "Time that a step took for each request, queues included.", "step")
 STEP_FAILURES = Counter(
-    "ensemble_step_failures_total", "Steps that failed or timed out.", ["step", "outcome"]
+    "ensemble_step_failures_total", "Requests for which a step failed or timed out.", ["step", "outcome"]
 )
-ABSENT = Counter("ensemble_absent_members_total", "Results combined without a member.", ["step", "member"])
+ABSENT = Counter("ensemble_absent_members_total", "Requests combined without a member.", ["step", "member"])
 COMPARED = Counter("ensemble_compared_rows_total", "Sampled rows that a member answered.", ["step", "member"])
 DISAGREED = Counter(
     "ensemble_disagreeing_rows_total",
@@ -34,7 +34,7 @@ DISAGREED = Counter(
 REPLICAS = Gauge("ensemble_replicas", "Replicas that this router can call.", ["model"])
 WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been met, and fits.", ["model"])
 
-# At each model's queue.
+# At each queue. A remote step's has the `model` label `remote/<step>`.
 QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
 QUEUED_ROWS = Gauge("ensemble_queued_rows", "Rows waiting for a pass.", ["model"])
 ELEMENTS = Counter("ensemble_batched_positions_total", "Positions along padded sizes, in all.", ["model"])

@@ -65,7 +65,6 @@ const FIGURES = {
   answers: ["answers", perSecond],
   failures: ["failures", perSecond],
   rows: ["rows", perSecond],
-  calls: ["calls", perSecond],
   seconds: ["latency", duration],
   batch: ["rows a batch", number],
   busy: ["busy", percent],

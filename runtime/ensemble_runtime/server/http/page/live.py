@@ -122,8 +122,8 @@ def _call(box: Box, window: Window, planned: bool) -> Figures:
     failures = window.failures("step_failures_total", step=box.name)
     seconds = window.mean("step_duration_seconds", step=box.name)
     if box.model is None:
-        calls = window.rate("step_duration_seconds_count", step=box.name)
-        return {"health": _health(planned, failures), "calls": calls, "seconds": seconds}
+        requests = window.rate("step_duration_seconds_count", step=box.name)
+        return {"health": _health(planned, failures), "requests": requests, "seconds": seconds}
     replicas = window.now("replicas", model=box.model)
     return {
         "health": _health(replicas > 0, failures),
