@@ -19,7 +19,10 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Use 0.0.0.0 to let other hosts in.")
 @click.option("--split", is_flag=True, help="Give each pod and replica a process, joined as in a cluster.")
 @click.option("--name", help="Which EnsembleService to serve, where the file has several.")
-def run(file: Path, port: int, grpc_port: int | None, host: str, split: bool, name: str | None) -> None:
+@click.option("-v", "--verbose", is_flag=True, help="Show the traceback of a load that fails.")
+def run(
+    file: Path, port: int, grpc_port: int | None, host: str, split: bool, name: str | None, verbose: bool
+) -> None:
     """Serve a manifest on this machine.
 
     ConfigMaps, and the Secret of `spec.auth`, are read from the same file. Ctrl-C finishes the requests in
@@ -34,4 +37,4 @@ def run(file: Path, port: int, grpc_port: int | None, host: str, split: bool, na
 
     if grpc_port is None:
         grpc_port = (port + 1) % 65536 if port else 0
-    serve(file, name, host, port, grpc_port, split)
+    serve(file, name, host, port, grpc_port, split=split, verbose=verbose)

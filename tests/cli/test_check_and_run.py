@@ -36,7 +36,19 @@ def test_a_model_that_cannot_load_ends_the_run_with_its_own_error(tmp_path, spli
     result = ensemblectl("run", file, "--port", 0, *split)
     assert result.returncode == 1
     assert "model 'a'" in result.stderr and "no_such_module" in result.stderr
-    assert "Traceback" not in result.stderr
+    assert "Traceback" not in result.stderr and "--verbose shows the traceback" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "split"),
+    [("import no_such_module\npredict = abs", ["--split"]), ("def predict(x): import no_such_module", [])],
+    ids=["at import", "in the warm-up"],
+)
+def test_verbose_shows_the_line_at_which_a_load_failed(tmp_path, code, split):
+    file = written(tmp_path, service({"models": [python_model("a", code)]}))
+    result = ensemblectl("run", file, "--port", 0, "--verbose", *split)
+    assert result.returncode == 1
+    assert 'File "code of a", line 1' in result.stderr
 
 
 def test_a_port_in_use_is_refused_even_if_its_owner_would_share_it(tmp_path):

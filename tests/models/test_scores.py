@@ -117,6 +117,21 @@ async def test_a_softmax_of_a_free_size_that_turns_out_to_be_one_fails_at_load()
         await load(model)
 
 
+@pytest.mark.parametrize("activation", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("last", ["softmax(-1)", "sigmoid()"])
+async def test_an_activation_is_refused_where_the_model_ends_in_one(activation, last):
+    code = f"import torch\ndef predict(x): return torch.tensor(x).{last}"
+    with pytest.raises(LoadError, match=r"'y' holds probabilities already.*remove its `activation`"):
+        await load(python(tensor("y", "batch", 3, activation=activation), code))
+
+
+async def test_a_softmax_may_follow_a_log_softmax():
+    code = "import torch\ndef predict(x): return torch.tensor(x).log_softmax(-1)"
+    runner = await load(python(tensor("y", "batch", 3, activation="softmax"), code))
+    x = floats(5, 3)
+    np.testing.assert_allclose((await run(runner, x=x))["y"], torch.tensor(x).softmax(-1), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [

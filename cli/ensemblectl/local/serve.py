@@ -18,7 +18,9 @@ from ensemblectl.local.children import end_children
 from ensemblectl.local.split import Member, supervise
 
 
-def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, split: bool) -> None:
+def serve(
+    file: Path, name: str | None, host: str, port: int, grpc_port: int, *, split: bool, verbose: bool
+) -> None:
     manifest = read_manifest(file)
     service = chosen(manifest, name)
     _tell_of_ignored_variables(service)
@@ -27,6 +29,7 @@ def serve(file: Path, name: str | None, host: str, port: int, grpc_port: int, sp
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="ensemblectl-")))
         common = {
             "local": True,
+            "verbose": verbose,
             "base": str(file.resolve().parent),
             "mounts": str(volumes.write_config_maps(manifest.others, folder)),
             "keys": volumes.write_keys(service, manifest.others, folder),

@@ -2,7 +2,8 @@
 
 Each of these imports only those below it:
 
-    load.py             fetches, loads, warms up and starts a pod's models
+    load.py             fetches and starts a pod's models, off the event loop
+    starting.py         loads one model, warms it up and starts its instances
     formats/, builtin/  one loader for each kind of model
     torch_hosts/        the device and precision of every torch format
     compiling/          `compile` on the CPU
@@ -14,6 +15,7 @@ Each of these imports only those below it:
     interface.py        what a format is given and hands back
     calling.py          arguments and results; `torch_arrays.py` converts torch's
     devices.py          the choice of device, and the pod's threads
+    progress.py         logs what a long load is doing
 """
 
 from ensemble_runtime import telemetry

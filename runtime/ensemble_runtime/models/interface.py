@@ -65,7 +65,7 @@ class Loaded:
     tolerance: float = 1e-4  # how far rounding may move an output, as a share of its size; see `comparing.py`
     sizes: Mapping[str, int] | None = None  # sizes of named dimensions that the artifact is known to take
     example: Callable[[int], Tensors] | None = None  # so many differing rows, where random ones will not do
-    prepare: Callable[[list[Tensors]], None] | None = None  # called by each instance; see `load._batches`
+    prepare: Callable[[list[Tensors]], None] | None = None  # called by each instance; see `starting.py`
     independent: bool = False  # of rows: its format or its graph shows it, so it needs no check
     pure: bool = False  # it is a graph and can reach nothing outside, so it is warmed up even without `batch`
     note: str | None = None  # why it is not batched, though it might have been

@@ -44,7 +44,7 @@ def configure(config: PodConfig) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Plain(config) if config.local else _Json(config))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("ensemble_runtime").setLevel(logging.INFO)
+    logging.getLogger("ensemble_runtime").setLevel(logging.DEBUG if config.verbose else logging.INFO)
     logging.getLogger("asyncio").addFilter(without_error_text)
     # aiohttp logs a malformed request with the bytes that were wrong, which may be a key or a tensor.
     logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)

@@ -38,11 +38,8 @@ def main(config: PodConfig, started: Callable[[Pod], None] = lambda _: None, lat
         tracing.configure(config.service, config.name)
         uvloop.run(_serve(config, started, late))
     except* LoadError as errors:
-        status, message = 1, _first_message(errors)
-        log.error("%s", message)
-        if not config.local:
-            with contextlib.suppress(OSError):
-                Path("/dev/termination-log").write_text(message[:4000])  # the operator puts it in the status
+        status = 1
+        _report(_first(errors), config)
     tracing.shutdown()
     return status
 
@@ -53,8 +50,24 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _first_message(error: BaseException) -> str:
-    return _first_message(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error)
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _report(error: BaseException, config: PodConfig) -> None:
+    """Log why the load failed. A pod in a cluster has no `--verbose`, so it always logs the traceback."""
+    if config.verbose or not config.local:
+        log.info("the load failed at:", exc_info=error)
+    elif any(not isinstance(cause, LoadError) for cause in _causes(error)):
+        log.info("the load failed; --verbose shows the traceback")
+    log.error("%s", error)
+    if not config.local:
+        with contextlib.suppress(OSError):
+            Path("/dev/termination-log").write_text(str(error)[:4000])  # the operator puts it in the status
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    return [error.__cause__, *_causes(error.__cause__)] if error.__cause__ else []
 
 
 def _tune_process() -> None:

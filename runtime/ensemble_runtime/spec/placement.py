@@ -52,6 +52,7 @@ class PodConfig(Section):
     mounts: str = "/mnt/ensemble"  # holds configmap/<name>/ and pvc/<claim>/
     keys: str | None = None  # a folder of files with a bearer key on each line
     local: bool = False  # started by `ensemblectl run`, which has reserved the ports
+    verbose: bool = False  # `run --verbose`
     base: str | None = None  # the folder that bare paths start from
     cpus: float | None = None  # this process's share, where no cgroup says
 

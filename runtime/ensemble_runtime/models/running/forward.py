@@ -155,12 +155,17 @@ class CheckedForward:
             watchdog.check_cuda(self.name)
             if time.monotonic() >= self._next_log_time:
                 self._next_log_time = time.monotonic() + _LOG_EVERY_SECONDS
-                # The message may quote a caller's data, so only that caller sees it.
-                frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
-                log.error("a pass of %s failed with %s at:\n%s", self.name, type(error).__name__, frames)
+                self._log(logging.ERROR, error)
+        else:
+            self._log(logging.DEBUG, error)
         if isinstance(error, ModelError):  # the warm-up needs to see that it is a SignatureError
             return (ModelError(error) if self._is_serving else error).within(place)
         return ModelError(f"{place}: {describe(error)}")
+
+    def _log(self, level: int, error: BaseException) -> None:
+        """The message may quote a caller's data, so only that caller sees it."""
+        frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+        log.log(level, "a pass of %s failed with %s at:\n%s", self.name, type(error).__name__, frames)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -46,6 +46,10 @@ def check_activations(signature: Signature) -> None:
             raise LoadError(f"output {tensor.name!r} is {tensor}: {problem}")
 
 
+def without_activations(signature: Signature) -> Signature:
+    return replace(signature, outputs=tuple(replace(t, activation=None) for t in signature.outputs))
+
+
 def activated(signature: Signature, outputs: Tensors) -> Tensors:
     """The outputs of a pass, each after its activation. The model's own arrays are left as they are."""
     for tensor in signature.outputs:
@@ -71,13 +75,22 @@ def _activate(tensor: TensorType, logits: Array) -> Array:
 
 
 def with_observed_scores(signature: Signature, seen: Sequence[Tensors]) -> Signature:
-    """Fill in what each output holds from the warm-up's outputs, unless the format or manifest has said."""
+    """Fill in what each output holds, unless the format or manifest has said.
+
+    `seen` are the warm-up's outputs as the model gave them, before any activation.
+    """
 
     def observed(tensor: TensorType) -> TensorType:
-        if tensor.holds or tensor.datatype not in FLOATS:
+        if tensor.datatype not in FLOATS or (tensor.holds and not tensor.activation):
             return tensor
         arrays = [outputs[tensor.name] for outputs in seen if tensor.name in outputs]
-        return replace(tensor, holds=_verdict(tensor, [a.astype(np.float64) for a in arrays if a.size]))
+        holds = _verdict(tensor, [array.astype(np.float64) for array in arrays if array.size])
+        if tensor.activation and holds == "probabilities":
+            raise LoadError(
+                f"output {tensor.name!r} holds probabilities already, so a {tensor.activation} would "
+                "distort them; remove its `activation`"
+            )
+        return replace(tensor, holds=tensor.holds or holds)
 
     return replace(signature, outputs=tuple(map(observed, signature.outputs)))
 

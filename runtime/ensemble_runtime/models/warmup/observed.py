@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from ensemble_runtime.errors import ModelError
+from ensemble_runtime.models.calling import SignatureError
 from ensemble_runtime.models.interface import CheckedPass
-from ensemble_runtime.models.signatures.scores import with_observed_scores
+from ensemble_runtime.models.signatures.scores import activated, with_observed_scores
 from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 
@@ -12,9 +14,10 @@ _KEPT_ELEMENTS = 2**20
 
 
 class Observer:
-    """Runs passes, and remembers their sizes and some of their outputs."""
+    """Runs passes, and remembers their sizes and some of their outputs, before it applies activations."""
 
-    def __init__(self, run: CheckedPass) -> None:
+    def __init__(self, run: CheckedPass, signature: Signature) -> None:
+        self._signature = signature
         self._run = run
         self._kept: list[Tensors] = []
         self._elements = 0
@@ -30,7 +33,10 @@ class Observer:
         if self._elements < _KEPT_ELEMENTS:
             self._elements += sum(array.size for array in outputs.values())
             self._kept.append(outputs)
-        return outputs
+        try:
+            return activated(self._signature, outputs)
+        except ModelError as error:
+            raise SignatureError(str(error)) from None
 
     def described(self, signature: Signature) -> Signature:
         signature = with_observed_scores(signature, self._kept)

@@ -43,8 +43,9 @@ class _DependentError(Exception):
 
 
 def warm_up(name: str, loaded: Loaded, run: CheckedPass, max_rows: int, device: str) -> Verdict:
+    """`run` gives the outputs before their activations, so that a second softmax can be noticed."""
     signature = loaded.signature
-    observer = Observer(run)
+    observer = Observer(run, signature)
     try:
         verdict = _WarmUp(name, loaded, observer, max_rows, device).verdict()
     except _DependentError as error:
