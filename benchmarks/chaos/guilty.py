@@ -46,12 +46,12 @@ def send_among_others(served: Served, rows: Rows, seconds: float) -> tuple[int, 
     return status, others
 
 
-def trial(rows: Rows, replicas: int) -> Figures:
+def trial(rows: Rows, replicas: int, seconds: float = 15) -> Figures:
     spec = {"models": [model(replicas=replicas, options={"seconds": 0.005})]}
     with serve(service(spec), split=True) as served:
         faults.wait_for_replicas(served, replicas)
         started = time.perf_counter()
-        status, others = send_among_others(served, rows, seconds=15)
+        status, others = send_among_others(served, rows, seconds)
         figures: Figures = {
             "its status": status,
             "seconds": round(time.perf_counter() - started, 1),

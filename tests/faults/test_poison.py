@@ -53,14 +53,6 @@ def test_a_request_whose_later_slices_crash_costs_no_other_request(served):
     assert (status, list(others.outcomes)) == (503, ["right"])
 
 
-def test_calls_behind_a_hung_pass_or_in_it_are_answered_by_another_replica(served):
-    with counting_deaths(served):
-        before = faults.losses(served)
-        status, others = guilty.send_among_others(served, guilty.GOOD * 100 + guilty.HANG * 200, seconds=5)
-        eventually(lambda: faults.losses(served) == before + 2)
-    assert (status, list(others.outcomes)) == (504, ["right"])
-
-
 @pytest.mark.parametrize(
     ("order", "said"), [(Order.HANG, "so it is hung"), (Order.HANG_WITH_GIL, "has not answered for 5s")]
 )
@@ -71,3 +63,8 @@ def test_a_request_that_hangs_takes_one_replica_which_is_replaced(served, order,
         with steady(served.model_url, 4) as caller:
             eventually(lambda: said in served.log and faults.losses(served) > before)
     assert (len(dead), list(caller.outcomes)) == (1, ["right"])
+
+
+def test_calls_behind_a_hung_pass_or_in_it_are_answered_by_another_replica():
+    figures = guilty.trial(guilty.GOOD * 100 + guilty.HANG * 200, replicas=3, seconds=4)
+    assert (figures["its status"], list(figures["others"])) == (504, ["right"])

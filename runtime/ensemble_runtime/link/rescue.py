@@ -24,7 +24,7 @@ def remove(pool: Pool, replica: Replica, reason: str) -> None:
     if replica.channel.is_silent or (replica.pending and pool.replicas):
         back_by = asyncio.get_running_loop().time() + RETURN_SECONDS - _silent_seconds(replica)
         pool.expected_until = max(pool.expected_until, back_by)
-    for id in replica.pending:
+    for id in reversed(replica.pending):  # the oldest is likeliest to be the cause, so it is retried last
         _take_away(replica, id, reason)
 
 
@@ -45,7 +45,7 @@ async def watch(pool: Pool) -> None:
                 model for model in replica.stuck if _is_overdue(pool, model, beats[replica, model])
             }
         for replica in pool.replicas:
-            for id in replica.pending:
+            for id in reversed(replica.pending):
                 _review(pool, replica, id, beats[replica, id])
 
 
