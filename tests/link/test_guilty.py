@@ -216,6 +216,21 @@ async def test_others_are_answered_when_a_request_hangs(shape, stream):
     assert slowest < 10
 
 
+@pytest.mark.parametrize("order", [CRASH, HANG])
+async def test_others_are_answered_when_the_first_large_request_of_a_group_is_guilty(order):
+    async with running(3, restart_seconds=1000) as service:
+        await service.ask([GOOD])
+        x = np.array([[[-1, order]] * 100, [[-2, GOOD]] * 100])
+        results = {}
+        call = Call(deadline=asyncio.get_running_loop().time() + 60)
+        service.batcher.submit({"x": x}, 2, call, lambda places, result: results.update({places[0]: result}))
+        await asyncio.sleep(1)
+        status, _ = await service.ask([GOOD], seconds=10)
+        await asyncio.sleep(1)
+    assert status == 200
+    assert np.array_equal(results[1]["y"], 2 * x[1:])
+
+
 @pytest.mark.parametrize("order", [GIL_7, GIL_15])
 @pytest.mark.parametrize("replicas", [1, 2, 3])
 @pytest.mark.parametrize("batched", [True, False])

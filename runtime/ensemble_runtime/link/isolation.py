@@ -104,8 +104,9 @@ class Isolation:
         for spread in call.spreads:
             allowed = [replica for replica in allowed if self._may_use(spread, replica, healthy)]
         if not allowed:
-            if healthy and call.is_shared:  # the batcher then sends each request by itself
-                raise LostReplicaError(f"model {self._model!r} lost replicas to a request in the same batch")
+            # The batcher then retries each request by itself, and only the one that is kept out waits.
+            if healthy and not call.suspect:
+                raise LostReplicaError(f"model {self._model!r} lost the replicas that a request may use")
             is_expected = pool.replicas or self._loop.time() < pool.expected_until
             if self._model in pool.optional or not is_expected:
                 raise UnavailableError(f"model {self._model!r} has no replica that is ready")
