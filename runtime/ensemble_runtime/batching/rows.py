@@ -72,6 +72,12 @@ def of_request(stacked: Tensors, index: int) -> Tensors:
     return {name: array[index, ...] for name, array in stacked.items()}
 
 
+def stack_arrays(arrays: Sequence[Array]) -> Array:
+    """As `np.stack`, which takes several times as long for small arrays."""
+    shape = arrays[0].shape
+    return np.concatenate(arrays, 0 if shape else None).reshape(len(arrays), *shape)
+
+
 def unstack(types: Iterable[TensorType], stacked: Tensors) -> Tensors:
     """The rows of all the requests, in order. Of a tensor with no `batch`, the first stands for all."""
     tensors = {}

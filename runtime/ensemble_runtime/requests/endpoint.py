@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ensemble_runtime import limits
 from ensemble_runtime.batching import rows
 from ensemble_runtime.errors import ServingError
@@ -226,7 +224,7 @@ class Endpoint:
         if len(each) == 1:
             inputs = rows.stack((), each[0], 1)
         else:
-            inputs = {name: np.concatenate([own[name][None] for own in each]) for name in each[0]}
+            inputs = {name: rows.stack_arrays([own[name] for own in each]) for name in each[0]}
         classify, emit = None, group.emit
         if group.options.classes:
             types = {tensor.name: tensor for tensor in self.signature.outputs}
