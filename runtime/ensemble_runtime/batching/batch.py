@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from ensemble_runtime.batching import padding, rows
+from ensemble_runtime.batching.assembly import Assembly
 from ensemble_runtime.batching.policy import Waiting
-from ensemble_runtime.errors import ModelError, ServingError
+from ensemble_runtime.errors import InvalidError, MixedRowsError, ModelError, ServingError
 from ensemble_runtime.observability import tracing
 from ensemble_runtime.servable import Call, Spread
 from ensemble_runtime.signature import Signature
@@ -26,7 +28,7 @@ class Entry(Waiting):
     call: Call
     deliver: Deliver
     unanswered: set[int]
-    assemblies: dict[int, rows.Assembly] = field(default_factory=dict)  # of the requests that are sliced
+    assemblies: dict[int, Assembly] = field(default_factory=dict)  # of the requests that are sliced
     spreads: dict[int, Spread] = field(default_factory=dict)  # likewise
     launches: int = 0  # batches that have had rows of it
     runs_whole: bool = False  # its model has refused to take a request in slices or with others
@@ -76,6 +78,11 @@ def parts_of(entry: Entry, start: int, stop: int) -> list[Part]:
     return [Part(entry, a, b, range(a // size, (b - 1) // size + 1)) for a, b in itertools.pairwise(cuts)]
 
 
+def is_caused_by_rows(error: ServingError) -> bool:
+    """Whether some requests of a batch that failed in this way may succeed without the others."""
+    return isinstance(error, ModelError | InvalidError) and not isinstance(error, MixedRowsError)
+
+
 @dataclass(slots=True, eq=False)
 class Batch:
     parts: list[Part]
@@ -84,9 +91,9 @@ class Batch:
     backlog: bool = False  # other rows were left waiting
     in_flight: int = 1  # how many batches shared its time
     started: float = 0.0
-    rows: int = field(init=False)
-    call: Call = field(init=False)
-    padded: dict[str, int] = field(init=False)  # each padded size
+    rows: int = 0
+    call: Call = field(default_factory=partial(Call, 0.0))
+    padded: dict[str, int] = field(default_factory=dict)  # each padded size
 
     def halves(self) -> list["Batch"]:
         """None if it holds only one request."""
@@ -107,8 +114,6 @@ class Batch:
             is_shared=len(self.parts) > 1 or len(first.requests) > 1,
             sources=[part.entry.call for part in self.parts],
         )
-        self.rows = 0
-        self.padded = {}
         tensors, spans = [], []
         for entry, start, stop, requests in self.parts:
             self.rows += stop - start
@@ -132,10 +137,11 @@ class Batch:
         size = first.entry.request_rows
         if all(part.entry.request_rows == size <= part.stop - part.start for part in self.parts):
             call.requests = self.rows // size
+        inputs = rows.merge(signature.inputs, tensors, self.padded)
         if spans:
             call.span = tracing.child(f"batch {name}", spans[0], spans[1:])
             call.span.set_attribute("ensemble.batch.rows", self.rows)
-        return rows.merge(signature.inputs, tensors, self.padded)
+        return inputs
 
     def positions(self, signature: Signature) -> tuple[int, int]:
         """Along the padded sizes: in all, and of padding."""
@@ -169,7 +175,7 @@ class Batch:
             if stop - start >= entry.request_rows:
                 yield part, rows.stack(types, own, len(requests))
             elif part.is_wanted:
-                assembly = entry.assemblies.setdefault(requests[0], rows.Assembly(types, entry.request_rows))
+                assembly = entry.assemblies.setdefault(requests[0], Assembly(types, entry.request_rows))
                 try:
                     assembly.add(own, start % entry.request_rows, stop - start)
                 except ModelError as error:

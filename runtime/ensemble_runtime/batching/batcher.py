@@ -8,10 +8,19 @@ is run again in halves until the guilty request fails alone.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from ensemble_runtime.batching import rows
-from ensemble_runtime.batching.batch import Batch, Deliver, Entry, Part, parts_of, whole_requests
+from ensemble_runtime.batching.batch import (
+    Batch,
+    Deliver,
+    Entry,
+    Part,
+    is_caused_by_rows,
+    parts_of,
+    whole_requests,
+)
+from ensemble_runtime.batching.collector import Collector
 from ensemble_runtime.batching.flow import Flow
 from ensemble_runtime.batching.padding import PassCost
 from ensemble_runtime.batching.policy import Policy, Queue
@@ -27,7 +36,6 @@ from ensemble_runtime.errors import (
 )
 from ensemble_runtime.observability import metrics, tracing
 from ensemble_runtime.servable import Answer, Call, Servable
-from ensemble_runtime.signature import TensorType
 from ensemble_runtime.tensors import Tensors
 
 
@@ -40,7 +48,6 @@ class Batcher:
         self.max_rows = inner.max_rows if self.signature.batched else 1
         self._inner = inner
         self._loop = asyncio.get_running_loop()
-        self._layouts = rows.Layouts(self.signature)
         self._queue: Queue[Entry] = Queue(policy if self.signature.batched else Policy(), self.max_rows)
         self._flow = Flow(inner, policy, self._queue, linked)
         self._pass_cost = PassCost()
@@ -69,14 +76,15 @@ class Batcher:
 
         `inputs` are stacked. For a batched model, those without `batch` must be equal for all requests.
         """
-        layout = self._layouts.of(rows.of_request(inputs, 0))
+        layout = rows.layout_of(self.signature, rows.of_request(inputs, 0))
         admitted, refusal = self.admit(count, layout.rows, call.priority, call.deadline - self._loop.time())
         if refusal:
             self._loop.call_soon(deliver, range(admitted, count), refusal)
             inputs = {name: array[: max(admitted, 1)] for name, array in inputs.items()}
         if self.signature.batched:
             inputs = rows.unstack(self.signature.inputs, inputs)
-        entry = self._enqueue(inputs, layout, admitted, call, deliver)
+        entry = self._entry(inputs, layout, admitted, call, deliver)
+        self._enqueue(entry)
         self._dispatch_soon()
         return entry
 
@@ -85,7 +93,7 @@ class Batcher:
 
         A batch that fails is halved here, beside the model, because crossing a link costs more than a pass.
         """
-        layout = self._layouts.of(inputs)
+        layout = rows.layout_of(self.signature, inputs)
         if not 1 <= call.requests <= max(layout.rows, 1) or layout.rows % call.requests:
             raise InvalidError(f"{call.requests} requests cannot have equal shares of {layout.rows} rows")
         if not call.suspect:  # a second try has been admitted already
@@ -93,19 +101,34 @@ class Batcher:
             if refusal:
                 # A copy, or this frame and the error's traceback would keep each other, and the inputs.
                 raise type(refusal)(*refusal.args)
-        answer: Answer = self._loop.create_future()
+        started = None
+        if self._can_skip_queue(layout.rows, call):
+            is_shared = call.requests > 1
+            own = Call(
+                call.deadline, regrouped=call.regrouped or is_shared, is_shared=is_shared, sources=[call]
+            )
+            started = self._call_model(inputs, own)
+            self._waits.observe(0)
+            if started.done() and not started.exception():  # a short pass, which ran on the spot
+                call.seconds = own.seconds
+                return started
         if not self.signature.batched:
             inputs = rows.stack((), inputs, 1)
         elif call.requests > 1:
             layout = layout._replace(rows=layout.rows // call.requests)
-        collector = _Collector(self.signature.outputs, call, answer)
-        entry = self._enqueue(inputs, layout, call.requests, call, collector.deliver)
-        if self.policy.is_second_queue:
-            self._dispatch()
+        answer: Answer = self._loop.create_future()
+        collector = Collector(self.signature.outputs, call, answer)
+        entry = self._entry(inputs, layout, call.requests, call, collector.deliver)
+        answer.add_done_callback(lambda _: self.drop(entry, range(call.requests)))
+        if started:
+            entry.taken = entry.rows
+            parts = [whole_requests(entry, range(call.requests))]
+            self._follow(
+                Batch(parts, suspect=call.suspect, rows=entry.rows, call=own), started, entry.arrived
+            )
         else:
-            self._dispatch_soon()
-        if not answer.done():
-            answer.add_done_callback(lambda _: self.drop(entry, range(call.requests)))
+            self._enqueue(entry)
+        self._dispatch_soon()
         return answer
 
     def drop(self, entry: Entry, requests: Iterable[int]) -> None:
@@ -114,10 +137,19 @@ class Batcher:
             self._forget(entry, requests, "cancelled")
             self._cancel_unwanted()
 
-    def _enqueue(
-        self, inputs: Tensors, layout: rows.Layout, count: int, call: Call, deliver: Deliver
-    ) -> Entry:
-        entry = Entry(
+    def _can_skip_queue(self, count: int, call: Call) -> bool:
+        """Whether so many rows are a batch that a router has made, and its pass could start now."""
+        return (
+            self.policy.is_second_queue
+            and not (self._queue.rows or self._retries)
+            and len(self._running) < self._flow.instances
+            and 0 < count <= self.max_rows
+            and call.deadline > self._loop.time()
+            and call.span is None
+        )
+
+    def _entry(self, inputs: Tensors, layout: rows.Layout, count: int, call: Call, deliver: Deliver) -> Entry:
+        return Entry(
             rows=layout.rows * count,
             request_rows=layout.rows,
             key=object() if call.suspect else layout.key,
@@ -132,16 +164,16 @@ class Batcher:
             unanswered=set(range(count)),
             spread=call.spreads[0] if call.spreads else None,
         )
+
+    def _enqueue(self, entry: Entry) -> None:
         if entry.rows:
-            if call.span is not None:
-                entry.span = tracing.child(f"queue {self.name}", call.span)
+            if entry.call.span is not None:
+                entry.span = tracing.child(f"queue {self.name}", entry.call.span)
             self._queue.add(entry)
-        elif count:
-            outputs = rows.stack(
-                self.signature.outputs, rows.empty(self.signature.outputs, layout.sizes), count
-            )
+        elif count := len(entry.unanswered):
+            types = self.signature.outputs
+            outputs = rows.stack(types, rows.empty(types, entry.layout.sizes), count)
             self._loop.call_soon(self._answer, entry, range(count), outputs)
-        return entry
 
     def _dispatch_soon(self) -> None:
         """Not now, so that the groups that arrive in one turn of the loop can share a batch."""
@@ -195,16 +227,27 @@ class Batcher:
         batch.parts = [part for part in batch.parts if part.is_wanted]
         if not batch.parts:
             return
-        batch.in_flight = max(len(self._running) + 1, self._flow.instances)
-        batch.started = now
         try:
             inputs = batch.prepare(self.name, self.signature)
-            answer = self._inner.infer(inputs, batch.call)
         except Exception as error:
-            answer = self._loop.create_future()
-            answer.set_exception(error)
+            self._retry(batch, as_serving_error(error))
+            return
+        answer = self._call_model(inputs, batch.call)
         if batch.call.span is not None:
             tracing.end_with(batch.call.span, answer)
+        self._follow(batch, answer, now)
+
+    def _call_model(self, inputs: Tensors, call: Call) -> Answer:
+        try:
+            return self._inner.infer(inputs, call)
+        except Exception as error:
+            answer: Answer = self._loop.create_future()
+            answer.set_exception(as_serving_error(error))
+            return answer
+
+    def _follow(self, batch: Batch, answer: Answer, started: float) -> None:
+        batch.in_flight = max(len(self._running) + 1, self._flow.instances)
+        batch.started = started
         if answer.done():  # a short pass, which ran on the spot
             self._settle(batch, answer)
         else:
@@ -244,7 +287,7 @@ class Batcher:
         if isinstance(error, MixedRowsError) and batch.call.regrouped:
             for part in batch.parts:
                 self._run_whole(part, error)
-        elif _is_caused_by_rows(error) and (halves := batch.halves()):
+        elif is_caused_by_rows(error) and (halves := batch.halves()):
             self._retries += halves
         elif isinstance(error, LostReplicaError) and self.signature.batched and not batch.suspect:
             # Any of them may have ended the replica, so each gets its one retry alone.
@@ -289,37 +332,3 @@ class Batcher:
         for answer, batch in self._running.items():
             if not any(part.is_wanted for part in batch.parts):
                 answer.cancel()
-
-
-class _Collector:
-    """Makes one answer from the results of a call's requests."""
-
-    def __init__(self, types: Sequence[TensorType], call: Call, answer: Answer) -> None:
-        self._types = types
-        self._call = call
-        self._answer = answer
-        self._outputs: dict[int, Tensors] = {}  # by their first request
-        self._missing = call.requests
-
-    def deliver(self, requests: range, result: Tensors | ServingError) -> None:
-        if self._answer.done():
-            return
-        self._missing -= len(requests)
-        if not isinstance(result, ServingError):
-            is_one = len(requests) == 1
-            own = rows.of_request(result, 0) if is_one else rows.unstack(self._types, result)
-            self._outputs[requests.start] = own
-        elif self._call.requests > 1 and _is_caused_by_rows(result):
-            self._call.failures |= dict.fromkeys(requests, result)
-        else:
-            self._answer.set_exception(result)
-            return
-        if not self._missing:
-            try:
-                self._answer.set_result(rows.join(self._types, self._outputs) if self._outputs else {})
-            except ModelError as error:
-                self._answer.set_exception(as_serving_error(error))
-
-
-def _is_caused_by_rows(error: ServingError) -> bool:
-    return isinstance(error, ModelError | InvalidError) and not isinstance(error, MixedRowsError)

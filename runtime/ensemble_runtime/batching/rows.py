@@ -17,7 +17,6 @@ from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar, to_bytes
 
 _ALL = slice(None)
-_KNOWN_LAYOUTS = 4096
 
 
 class Layout(NamedTuple):
@@ -45,26 +44,6 @@ def layout_of(signature: Signature, inputs: Tensors) -> Layout:
         else:
             key.append(tuple(n for dim, n in zip(tensor.shape, array.shape, strict=True) if dim not in free))
     return Layout(sizes[BATCH], tuple(key), extent_of(signature, sizes), sizes)
-
-
-class Layouts:
-    """`layout_of`, remembered by shape. An input without `batch` rules that out, since its value counts."""
-
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
-        self._by_shape = all(BATCH in t.shape for t in signature.inputs)
-        self._known: dict[Hashable, Layout] = {}
-
-    def of(self, inputs: Tensors) -> Layout:
-        if not self._by_shape:
-            return layout_of(self._signature, inputs)
-        shapes = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
-        layout = self._known.get(shapes)
-        if layout is None:
-            if len(self._known) >= _KNOWN_LAYOUTS:
-                self._known.clear()
-            layout = self._known[shapes] = layout_of(self._signature, inputs)
-        return layout
 
 
 def of_request(stacked: Tensors, index: int) -> Tensors:
@@ -169,36 +148,6 @@ def join(types: Iterable[TensorType], slices: Mapping[int, Tensors]) -> Tensors:
         raise ModelError(
             f"the outputs for different slices of the rows do not fit together: {error}"
         ) from None
-
-
-class Assembly:
-    """A sliced call's outputs. Each slice is copied in as it comes, so no long copy holds up the loop."""
-
-    def __init__(self, types: Sequence[TensorType], count: int) -> None:
-        self.outputs: Tensors = {}
-        self.missing = count  # rows
-        self._types = types
-        self._count = count
-        self._starts: set[int] = set()  # a slice comes twice if its batch is retried
-
-    def add(self, outputs: Tensors, start: int, count: int) -> None:
-        for tensor in self._types:
-            if tensor.name in outputs and tensor.name not in self.outputs:
-                array = outputs[tensor.name]
-                shape = [
-                    self._count if d == BATCH else n for d, n in zip(tensor.shape, array.shape, strict=True)
-                ]
-                self.outputs[tensor.name] = np.empty(shape, array.dtype)
-        for name, place in take(self._types, self.outputs, start, start + count).items():
-            if outputs[name].shape != place.shape:
-                raise ModelError(
-                    f"the outputs for different slices of the rows do not fit together: {name!r} is "
-                    f"{list(outputs[name].shape)}, where {list(place.shape)} was expected"
-                )
-            place[...] = outputs[name]
-        if start not in self._starts:
-            self._starts.add(start)
-            self.missing -= count
 
 
 def empty(types: Iterable[TensorType], sizes: Mapping[str, int]) -> Tensors:

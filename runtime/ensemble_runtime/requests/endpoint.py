@@ -76,7 +76,6 @@ class Endpoint:
         self._delays = any(model.policy.delay for model in models)
         self._default_options = Options()
         self._default_timeout = Timeout(timeout, "`spec.timeout`")
-        self._layouts = rows.Layouts(self.signature)
         self._route = lru_cache(256)(partial(route_of, plan))
         self._groups: dict[Hashable, _Group] = {}  # those that have not started, oldest first
         self._arrivals = 0
@@ -91,7 +90,7 @@ class Endpoint:
         caller = self._add(request, reply, span)
         if self._groups and not self._is_gathering:
             self._is_gathering = True
-            self._loop.call_soon(self._gather, self._arrivals, False)
+            self._loop.call_soon(self._gather, self._arrivals)
         return caller
 
     async def infer(self, request: Request, span: Any = None) -> Response:
@@ -183,23 +182,19 @@ class Endpoint:
         return caller
 
     def _open(self, inputs: Tensors, options: Options, emit: Emit | None) -> _Group:
-        rows_each = self._layouts.of(inputs).rows  # which checks the shapes, for all that join
+        rows_each = rows.layout_of(self.signature, inputs).rows  # which checks the shapes, for all that join
         size = sum([array.nbytes for array in inputs.values()])
         fitting = min(
             max(self.max_rows, _GROUP_ROWS) // max(rows_each, 1), limits.GROUP_BYTES // max(size, 1)
         )
         return _Group(options, rows_each, 1 if emit else max(fitting, 1), self._arrivals, [], emit)
 
-    def _gather(self, seen: int, was_quiet: bool) -> None:
-        """Let the loop read more requests, until two turns bring none or a full group's worth has come.
-
-        One quiet turn is too few: it may be the one that sends answers, whose callers then come back.
-        """
+    def _gather(self, seen: int) -> None:
+        """Let the loop read more requests, until a turn brings none or a full group's worth has come."""
         oldest = next(iter(self._groups.values()), None)
-        is_quiet = self._arrivals == seen
         has_room = oldest is not None and self._arrivals - oldest.opened < max(self.max_rows, _GROUP_ROWS)
-        if has_room and not (is_quiet and was_quiet):
-            self._loop.call_soon(self._gather, self._arrivals, is_quiet)
+        if has_room and self._arrivals > seen:
+            self._loop.call_soon(self._gather, self._arrivals)
         else:
             self._is_gathering = False
             self._start_groups()
