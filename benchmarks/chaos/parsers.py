@@ -13,7 +13,7 @@ import orjson
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.channel import Reader
-from ensemble_runtime.protocol import json_data, protobuf, rest
+from ensemble_runtime.protocol import json_data, json_lists, protobuf, rest
 from ensemble_runtime.protocol.messages import Request, Response
 from ensemble_runtime.protocol.schema import message
 from ensemble_runtime.signature import Signature, TensorType
@@ -51,7 +51,7 @@ def _decoded(body: bytes, header_length: str | None) -> Request | None:
 def json_body(data: bytes) -> None:
     """It must read what the standard library reads, and the same in chunks as in one piece."""
     request = _decoded(data, None)
-    with mock.patch.object(json_data, "_CHUNK_BYTES", 3):
+    with mock.patch.object(json_data, "CHUNK_BYTES", 3), mock.patch.object(json_lists, "CHUNK_BYTES", 3):
         chunked = _decoded(data, None)
     assert (request and _plain(request.inputs)) == (chunked and _plain(chunked.inputs))
     if request is not None:

@@ -8,7 +8,8 @@ import orjson
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.limits import OUTLINE_BYTES, TENSORS
-from ensemble_runtime.protocol.json_data import check_finite, decode_data, decode_long, encode_data
+from ensemble_runtime.protocol.json_data import check_finite, decode_data, encode_data
+from ensemble_runtime.protocol.json_lists import decode_long
 from ensemble_runtime.protocol.messages import GroupResponse, Parameters, Request, Response
 from ensemble_runtime.protocol.raw import raw_request
 from ensemble_runtime.signature import Signature

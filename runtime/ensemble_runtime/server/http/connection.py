@@ -26,7 +26,6 @@ from ensemble_runtime.server.http.framing import RequestCounter
 from ensemble_runtime.server.http.half_close import HalfClosedTransport
 from ensemble_runtime.server.http.slow_transfers import TransferTimer
 
-_JOINED_BYTES = 2**16
 _HALF_CLOSED_POLL_SECONDS = 0.05
 
 
@@ -103,8 +102,7 @@ class _Connection(web.RequestHandler):
         self.idle_sweeps = 0
         if not self._transport.is_closing():
             start = f"{head}Date: {rfc822_formatted_time()}\r\n\r\n".encode()
-            # One piece is quicker to send, but a small request may have an answer too long to copy.
-            self._transport.writelines((start + body,) if len(body) < _JOINED_BYTES else (start, body))
+            self._transport.writelines((start, body))
             if data := self._pipelined:
                 self._pipelined = b""
                 self._transport.resume_reading()
