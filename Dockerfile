@@ -6,7 +6,7 @@ ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE} AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 # The server turns telemetry off by itself. These also cover any other program that runs in the image.
-ENV DO_NOT_TRACK=1 ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+ENV DO_NOT_TRACK=1 ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 MLFLOW_DISABLE_TELEMETRY=true
 
 # The lists of dependencies alone, so that no other edit reinstalls them. Traces start at the router,
 # so `otel` is in both images.
@@ -31,10 +31,12 @@ COPY --from=lists /base.txt /requirements/
 RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/base.txt
 
 FROM dependencies AS frameworks
+# LightGBM's wheel leaves the OpenMP library to the system.
+RUN apt-get -qq update && apt-get -qq install --no-install-recommends libgomp1 >/dev/null && rm -r /var/lib/apt/lists/*
 COPY --from=lists /extras.txt /requirements/
 RUN pip install --quiet -c /requirements/constraints.txt -r /requirements/extras.txt
 # This fails if torchvision does not match torch; see WITHOUT_EXTRA.
-RUN python -c "from transformers import BertModel"
+RUN python -c "import lightgbm; from transformers import BertModel"
 
 # The uid has no entry in /etc/passwd, so libraries that ask for the user's name need $USER.
 FROM dependencies AS slim

@@ -43,7 +43,8 @@ VALIDATIONS: dict[str, dict[str, str]] = {
             f"unknown scheme in `uri`; the choices are {', '.join(SCHEMES)}"
         ),
         "!has(self.sha256) || has(self.uri)": "there is no `uri` for `sha256` to check",
-        "!has(self.code) || has(self.inputs) && has(self.outputs)": (
+        "!has(self.code) || has(self.inputs) && has(self.outputs) || "
+        "has(self.format) && self.format == 'sklearn'": (
             "a Python model must list its `inputs` and `outputs`"
         ),
         f"!has(self.colocateWith) || !({_OWN_POD})": (

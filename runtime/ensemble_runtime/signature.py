@@ -30,6 +30,10 @@ class TensorType:
     activation: Literal["softmax", "sigmoid"] | None = None  # applied to an output at the end of each pass
     broadcast: bool = False  # an input of which one row may be sent for all; see graph/broadcast.py
     is_json: bool = False  # each of its BYTES is a JSON text; see json_values.py
+    nullable: bool = (
+        False  # a tabular input, for which JSON's null is a missing value; see protocol/missing.py
+    )
+    takes_numbers: bool = False  # an input that takes those of any datatype; see graph/numbers.py
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
     seen_shape: tuple[Dim, ...] | None = field(default=None, compare=False)  # with the warm-up's sizes
@@ -85,6 +89,10 @@ class Signature:
     def broadcast_inputs(self) -> tuple[TensorType, ...]:
         return tuple(tensor for tensor in self.inputs if tensor.broadcast)
 
+    @cached_property
+    def nullable_inputs(self) -> frozenset[str]:
+        return frozenset(tensor.name for tensor in self.inputs if tensor.nullable)
+
     def unbatched(self) -> Self:
         """The same tensors, without the promise that rows are independent."""
         taken = {dim for tensor in (*self.inputs, *self.outputs) for dim in tensor.shape}
@@ -117,7 +125,8 @@ def _check(
                 raise error(_wrong_names(role, expected, given))
             continue
         found += 1
-        fits = array.dtype == DTYPES[tensor.datatype] and array.ndim == len(tensor.shape)
+        fits = array.dtype == DTYPES[tensor.datatype] or (tensor.takes_numbers and not array.dtype.hasobject)
+        fits = fits and array.ndim == len(tensor.shape)
         why = ""
         if fits:
             for dim, size in zip(tensor.shape, array.shape, strict=True):

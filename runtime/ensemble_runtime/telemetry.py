@@ -9,8 +9,8 @@ SWITCHES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",  # huggingface_hub, and so transformers, sentence-transformers and timm
     "USE_HUB_KERNELS": "0",  # transformers would download code from the hub, even for a local model
     "DISABLE_SAFETENSORS_CONVERSION": "1",  # transformers would send a model's name to a conversion service
-    # We do not import the rest, but a Python model may.
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    # We do not import the rest, but a Python model may.
     "YOLO_OFFLINE": "true",  # Ultralytics
     "NO_ALBUMENTATIONS_UPDATE": "1",
     "PYANNOTE_METRICS_ENABLED": "false",

@@ -132,7 +132,8 @@ async def test_what_torch_save_wrote_gets_the_lines_that_would_export_it(tmp_pat
         ("model.pt", "corrupt, or was cut short"),
         ("model.onnx", "Protobuf parsing failed"),
         ("model.keras", "corrupt, or was cut short"),
-        ("model.joblib", "add `code` with a class that opens it"),
+        ("model.joblib", "it cannot be unpickled"),
+        ("model.safetensors", "add `code` with a class that opens it"),
         ("model.dat", "cannot tell the format of 'model.dat'; set `format`"),
     ],
 )

@@ -61,7 +61,6 @@ def test_durations_are_read_as_go_reads_them(text, expected):
         (tensor(shape=["batch", -2]), r"shape\[1\]: -2 is not a size"),
         (tensor(shape=["batch", 1.5]), r"shape\[1\]: 1.5 is not a whole size"),
         (tensor(shape=["batch", -1], padValue=0), "name the size to pad"),
-        (tensor(shape=["batch"], default=1), "only a scalar input"),
         (tensor(datatype="INT8", shape=[], default=300), "default: 300 is not a value of INT8"),
         (
             tensor(datatype="INT64", shape=["batch", "n"], padValue=0.5),

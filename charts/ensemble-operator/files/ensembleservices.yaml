@@ -164,7 +164,8 @@ spec:
                       maxLength: 262144
                       minLength: 1
                       type: string
-                      description: Python source, in place of `uri` or beside it.
+                      description: Python source, in place of `uri` or beside it. For `sklearn`, the classes that
+                        the file refers to.
                     requirements:
                       maxItems: 128
                       type: array
@@ -180,6 +181,11 @@ spec:
                       - keras
                       - huggingface
                       - python
+                      - sklearn
+                      - xgboost
+                      - lightgbm
+                      - catboost
+                      - mlflow
                       type: string
                       description: The kind of artifact; inferred where the source shows it.
                     entrypoint:
@@ -247,7 +253,8 @@ spec:
                               a batch.
                           default:
                             x-kubernetes-preserve-unknown-fields: true
-                            description: The value of a scalar input that the request leaves out.
+                            description: 'Makes the input optional: if the request leaves it out, every element
+                              has this value.'
                           labels:
                             x-kubernetes-preserve-unknown-fields: true
                             description: 'An output''s class names: a list in the order of its last axis, or a map
@@ -313,7 +320,8 @@ spec:
                               a batch.
                           default:
                             x-kubernetes-preserve-unknown-fields: true
-                            description: The value of a scalar input that the request leaves out.
+                            description: 'Makes the input optional: if the request leaves it out, every element
+                              has this value.'
                           labels:
                             x-kubernetes-preserve-unknown-fields: true
                             description: 'An output''s class names: a list in the order of its last axis, or a map
@@ -421,7 +429,8 @@ spec:
                       builtin
                   - rule: '!has(self.sha256) || has(self.uri)'
                     message: there is no `uri` for `sha256` to check
-                  - rule: '!has(self.code) || has(self.inputs) && has(self.outputs)'
+                  - rule: '!has(self.code) || has(self.inputs) && has(self.outputs) || has(self.format) && self.format
+                      == ''sklearn'''
                     message: a Python model must list its `inputs` and `outputs`
                   - rule: '!has(self.colocateWith) || !(has(self.gpus) && self.gpus > 0 || has(self.replicas) ||
                       has(self.autoscaling) || has(self.resources) || has(self.image) || has(self.env) || has(self.envFrom)

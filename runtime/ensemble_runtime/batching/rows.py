@@ -31,9 +31,11 @@ def layout_of(signature: Signature, inputs: Tensors) -> Layout:
     sizes = signature.check_inputs(inputs)
     if not signature.batched:
         return Layout(1, None, (), sizes)
-    if sizes[BATCH] > ROWS:
+    if sizes.get(BATCH, 1) > ROWS:
         raise TooLargeError(f"{sizes[BATCH]:,} rows are more than the limit of {ROWS:,} in one call")
     free = (BATCH, *signature.padded_dims)
+    for dim in free:
+        sizes.setdefault(dim, 1)  # each input that has it was left to its default
     key: list[Hashable] = []
     for tensor in signature.inputs:
         array = inputs.get(tensor.name)

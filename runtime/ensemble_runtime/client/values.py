@@ -1,5 +1,6 @@
 """What a Python caller has, as tensors. Arrays keep their type; plain values take the model's."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ ProtocolMetadata: TypeAlias = dict[str, Any]  # of a model, or of one of its ten
 
 
 def needs_metadata(inputs: Inputs) -> bool:
-    return not all(map(_is_array, inputs.values()))
+    return not all(_is_array(value) for _, value in inputs.items())  # a DataFrame has `items` too
 
 
 def tensors_of(inputs: Inputs, metadata: ProtocolMetadata | None) -> Tensors:
@@ -53,6 +54,8 @@ def from_plain(value: Any, tensor: ProtocolMetadata) -> Array:
             return with_rows(encode_values(value, len(tensor["shape"])), tensor)
         except ValueError as error:
             raise InvalidError(f"input {name!r} cannot be written as JSON: {error}") from None
+    if tensor.get("nullable"):
+        return with_rows(_column(value, tensor), tensor)
     if datatype == "BYTES":
         return with_rows(_text(name, np.array(value, object)), tensor)
     try:
@@ -101,9 +104,24 @@ def with_rows(array: Array, tensor: ProtocolMetadata) -> Array:
 
 
 def _is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray) and value.dtype.hasobject:  # such as a JSON output, sent on
-        return all(isinstance(element, str | bytes) for element in value.flat)
-    return hasattr(value, "__array__")
+    if not hasattr(value, "__array__"):
+        return False
+    array = np.asarray(value)
+    # Other objects may be a JSON output that is sent on, or the gaps in a column of strings.
+    return not array.dtype.hasobject or all(isinstance(element, str | bytes) for element in array.flat)
+
+
+def _column(value: Any, tensor: ProtocolMetadata) -> Array:
+    """For a tabular model, whose server converts numbers. None, NaN and pandas' NA are missing values."""
+    array = np.array(value, object)
+    is_missing = [not isinstance(x, str) and str(x) in ("None", "nan", "<NA>") for x in array.flat]
+    present = array.ravel()[~np.array(is_missing, bool)].tolist()
+    are_numbers = all(isinstance(x, numbers.Real | np.bool_) for x in present)
+    if tensor["datatype"] != "BYTES" and not are_numbers:
+        raise InvalidError(f"input {tensor['name']!r}: expected numbers, in lists of equal length")
+    as_text = tensor["datatype"] == "BYTES" and not (present and are_numbers)
+    array.flat[np.flatnonzero(is_missing)] = "" if as_text else np.nan
+    return from_array(tensor["name"], array if as_text else array.tolist())
 
 
 def _has_bool(value: Any) -> bool:

@@ -30,7 +30,10 @@ def align_labels(
             continue
         pair = f"{names[lead]!r} and {names[index]!r}"
         if odd := sorted(set(own) ^ set(labels)):
-            raise LoadError(f"{pair} have different labels: only one of them has {listed(odd)}")
+            raise LoadError(
+                f"{pair} have different labels: only one of them has {listed(odd)}. If they are the same "
+                f"classes, rename those of one, as in outputs: [{{name: {types[index].name}, labels: [...]}}]"
+            )
         if len(set(own)) < max(len(own), len(labels)):
             raise LoadError(
                 f"{pair} list their labels differently, and repeat one, so they cannot be aligned"
@@ -59,6 +62,8 @@ def _respelled(own: tuple[str, ...], labels: tuple[str, ...]) -> tuple[str, ...]
     exact = set(labels)
     if set(own) == exact:
         return own
+    if {own, labels} == {("0", "1"), ("False", "True")}:  # XGBoost and LightGBM save booleans as numbers
+        return labels
     if [label.casefold() for label in own] == [label.casefold() for label in labels]:
         return labels
     spelling = {label.casefold(): label for label in labels}

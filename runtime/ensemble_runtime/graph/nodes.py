@@ -42,6 +42,7 @@ class ModelNode:
     model: Batcher
     inputs: dict[str, Wire]
     defaults: Tensors
+    conversions: dict[str, str]  # the datatype of each input whose numbers may come in another
     when: Condition | None
     timeout: float | None
 

@@ -11,15 +11,16 @@ from ensemble_runtime.errors import InvalidError, LoadError, listed
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import with_rows_named
 from ensemble_runtime.graph.combine import common_shape, joint_of
+from ensemble_runtime.graph.defaults import defaults_of
 from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, Condition, ModelNode, Node, Wire
-from ensemble_runtime.graph.request import request_types
+from ensemble_runtime.graph.numbers import converts
+from ensemble_runtime.graph.request import request_types, with_inputs_mapped
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.fields import seconds
 from ensemble_runtime.spec.problems import choices
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.spec.step import Combine, Step, When
 from ensemble_runtime.spec.wiring import in_order, references_of, source_of, unread, weights_of
-from ensemble_runtime.tensors import scalar
 
 
 class Plan(NamedTuple):
@@ -37,6 +38,7 @@ class _NotYet(Exception):
 def plan_graph(steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Batcher]) -> Plan | None:
     """`models` is by step. None means that the graph cannot answer without one that is not there yet."""
     whole = all(step.combine or step.name in models for step in steps)
+    steps = with_inputs_mapped(steps, models)
     planner = _Planner(request_types(steps, models), whole)
     nodes: list[Node] = []
     for step in in_order(_hand_down(steps, outputs)):
@@ -113,24 +115,29 @@ class _Planner:
         if model is None:
             raise _NotYet
         wanted = {tensor.name: tensor for tensor in model.signature.inputs}
-        mapping = step.inputs if step.inputs is not None else {name: f"{REQUEST}.{name}" for name in wanted}
+        assert step.inputs is not None
+        mapping = step.inputs
         for name in mapping.keys() - wanted.keys():
             raise LoadError(f"inputs.{name}: the model has no such input; {choices(name, wanted)}")
         if left := [name for name, t in wanted.items() if name not in mapping and t.default is None]:
             raise LoadError(f"`inputs` must also map {listed(left)}")
         inputs = {name: self.wire(reference, f"inputs.{name}") for name, reference in mapping.items()}
+        conversions = {}
         for name, wire in inputs.items():
             given, taken = self.types[wire.step][wire.tensor].as_seen(), wanted[name]
-            if given.datatype != taken.datatype or common_shape([given.shape, taken.shape]) is None:
+            if converts(given, taken):
+                conversions[name] = taken.datatype
+            fits = given.datatype == taken.datatype or name in conversions
+            if not fits or common_shape([given.shape, taken.shape]) is None:
                 raise LoadError(f"input {name!r} takes {taken}, but {'.'.join(wire)} is {given}")
         when = self._condition(step.when, model.signature.inputs)
         if when:
             cascade.check_fixed_rows(when, model.signature)
         wires = [*inputs.values(), *([when.wire] if when else [])]
         reads = tuple(dict.fromkeys(wire.step for wire in wires)) or (REQUEST,)
-        defaults = {n: scalar(n, t.datatype, t.default) for n, t in wanted.items() if t.default is not None}
+        defaults = defaults_of(model.signature.inputs)
         self.types[step.name] = {t.name: with_rows_named(model.signature, t) for t in model.signature.outputs}
-        return ModelNode(step.name, reads, model, inputs, defaults, when, _timeout(step))
+        return ModelNode(step.name, reads, model, inputs, defaults, conversions, when, _timeout(step))
 
     def combine(self, step: Step, combine: Combine) -> Node:
         sources = [source_of(reference) for reference in combine.of]

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.graph.defaults import defaults_of
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Wire
 from ensemble_runtime.graph.plan import Plan
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.observability.histogram import Series
+from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.service import REQUEST
-from ensemble_runtime.tensors import Tensors, scalar
+from ensemble_runtime.tensors import Tensors
 
 
 class NeededQueue(NamedTuple):
@@ -32,7 +34,8 @@ class Route(NamedTuple):
     ends: set[str]  # the steps that the outputs come from
     streams: set[str]  # those of them that can be sent slice by slice
     clocks: dict[str, list[CombineNode]]  # by step, the combine steps whose timeout starts with it
-    defaults: Tensors  # of the request's scalars
+    request: tuple[TensorType, ...]
+    defaults: Tensors  # of the request
     seconds: dict[str, Series]
     queues: list[NeededQueue]
 
@@ -57,7 +60,7 @@ def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
             for member in _members_of(node, by_name):
                 clocks[member].append(node)
     models = [node for node in nodes if isinstance(node, ModelNode)]
-    request = plan.types[REQUEST].values()
+    request = plan.signature.inputs
     return Route(
         nodes=nodes,
         readers=readers,
@@ -66,7 +69,8 @@ def route_of(plan: Plan, names: tuple[str, ...] | None) -> Route:
         ends=ends,
         streams={node.name for node in models if node.name in ends and node.model.signature.batched},
         clocks=clocks,
-        defaults={t.name: scalar(t.name, t.datatype, t.default) for t in request if t.default is not None},
+        request=request,
+        defaults=defaults_of(request),
         seconds={node.name: metrics.STEP_SECONDS.labels(node.name) for node in models},
         queues=_needed_queues(nodes, ends) if len(models) > 1 else [],  # a lone model refuses for itself
     )

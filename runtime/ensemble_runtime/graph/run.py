@@ -32,6 +32,7 @@ from ensemble_runtime.errors import (
     listed,
 )
 from ensemble_runtime.graph import steps
+from ensemble_runtime.graph.defaults import with_defaults
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Node, Partial, Result
 from ensemble_runtime.graph.route import Route
 from ensemble_runtime.graph.stream import Emit, stream_rows
@@ -86,8 +87,14 @@ class Run(Generic[C]):
         for caller in self.callers:
             caller.run = self
         self._set_timer()
-        defaults = {name: value.repeat(len(self.callers)) for name, value in self._job.route.defaults.items()}
-        self._settle(REQUEST, defaults | inputs)
+        route = self._job.route
+        if route.defaults:
+            try:
+                inputs = with_defaults(route.request, route.defaults, inputs, len(self.callers))
+            except ServingError as error:
+                self._finish(as_serving_error(error))
+                return
+        self._settle(REQUEST, inputs)
         self._advance()
 
     def leave(self, caller: C) -> None:

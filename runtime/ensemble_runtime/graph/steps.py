@@ -14,10 +14,12 @@ from ensemble_runtime.errors import DeadlineError, ServingError, UnavailableErro
 from ensemble_runtime.graph import cascade
 from ensemble_runtime.graph.axes import fit_empty
 from ensemble_runtime.graph.broadcast import broadcast
+from ensemble_runtime.graph.defaults import with_defaults
 from ensemble_runtime.graph.nodes import CombineNode, Condition, Joint, ModelNode, Partial, Result
+from ensemble_runtime.graph.numbers import converted
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.spec.service import REQUEST
-from ensemble_runtime.tensors import FLOATS, Array, Tensors, to_bytes
+from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Tensors, to_bytes
 
 # Members with more elements than this in all are combined on a thread. A median of them takes milliseconds.
 _LONG_ELEMENTS = 2**19
@@ -56,22 +58,27 @@ def model_inputs(
         return None
     matched = _matching(node.when, results) if node.when else None
     signature = node.model.signature
-    inputs = {name: value.repeat(count) for name, value in node.defaults.items()}
+    inputs = {}
     is_empty = False
     for name, (step, tensor) in node.inputs.items():
-        if step != REQUEST or tensor in given or name not in inputs:
+        if step != REQUEST or tensor in given or name not in node.defaults:
             inputs[name] = _tensor(results[step], step, tensor)
             is_empty = is_empty or not inputs[name].size
     if is_empty:
         inputs = fit_empty(signature.inputs, inputs)
     if signature.broadcast_inputs:
         inputs = broadcast(signature, inputs)
+    if node.defaults:
+        inputs = with_defaults(signature.inputs, node.defaults, inputs, count)
     if node.when and matched is not None:
         inputs = cascade.select_inputs(node.when, matched, inputs)
         chosen = np.count_nonzero(matched)
         if not chosen:
             return Partial(matched, {})
         matched = None if chosen == matched.size else matched
+    for name, datatype in node.conversions.items():
+        if inputs[name].dtype is not DTYPES[datatype] and not inputs[name].dtype.hasobject:
+            inputs[name] = converted(name, inputs[name], datatype)
     if signature.batched and count > 1:
         for shared in signature.inputs:
             if shared.batch_axis is None and shared.name in node.inputs:  # a batch has one value of it

@@ -64,7 +64,7 @@ def _warmed_up(setup: Setup, progress: Progress, loop: asyncio.AbstractEventLoop
     loaded = formats.load(setup)
     devices.use_threads(setup.threads)
     if not loaded.signature.batched and not loaded.pure:  # a pass may cost money or have side effects
-        return loaded, Verdict(loaded.signature)
+        return loaded, Verdict(loaded.signature, note=loaded.note)
     progress.stage = "warming up"
     state = loaded.state() if loaded.state else None
     verdict = _verdict(setup, loaded, loop)

@@ -11,6 +11,7 @@ from ensemble_runtime.limits import OUTLINE_BYTES, TENSORS
 from ensemble_runtime.protocol.json_data import check_finite, decode_data, encode_data
 from ensemble_runtime.protocol.json_lists import decode_long
 from ensemble_runtime.protocol.messages import GroupResponse, Parameters, Request, Response
+from ensemble_runtime.protocol.missing import decode_with_missing, nan_as_null
 from ensemble_runtime.protocol.raw import raw_request
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import (
@@ -80,9 +81,10 @@ def decode_request(body: bytes, header_length: str | None, signature: Signature 
     """With the model's `signature`, a body that has no JSON at all is read as its one input."""
     if header_length == "0" and signature:
         return raw_request(signature, body)
-    head, binary = _parse(_requests, body, header_length)
+    nullable = signature.nullable_inputs if signature else ()
+    head, binary = _parse(_requests, body, header_length, allow_nan=bool(nullable))
     outputs = {wanted.name: wanted.parameters or {} for wanted in head.outputs} if head.outputs else None
-    return Request(_decode_tensors(head.inputs, binary), head.parameters or {}, outputs, head.id)
+    return Request(_decode_tensors(head.inputs, binary, nullable), head.parameters or {}, outputs, head.id)
 
 
 def decode_response(body: bytes, header_length: str | None) -> Response:
@@ -130,7 +132,9 @@ def _binary_outputs(request: Request, names: Iterable[str]) -> tuple[str, ...]:
     return tuple([name for name in names if wanted.get(name, {}).get("binary_data", default) is True])
 
 
-def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | None) -> tuple[T, Buffer]:
+def _parse(
+    decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | None, allow_nan: bool = False
+) -> tuple[T, Buffer]:
     text: Buffer = body
     binary: Buffer = b""
     if header_length is not None:
@@ -141,6 +145,8 @@ def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | N
         text, binary = memoryview(body)[: int(header_length)], memoryview(body)[int(header_length) :]
     if body.startswith(b"\xef\xbb\xbf"):
         text = text[3:]
+    if allow_nan and body.find(b"NaN", 0, len(body) - len(binary)) >= 0:
+        text = nan_as_null(bytes(text))
     try:
         if len(text) > OUTLINE_BYTES and decoder is _requests:
             return decode_long(text, _Request, _Tensor), binary
@@ -153,7 +159,7 @@ def _parse(decoder: msgspec.json.Decoder[T], body: bytes, header_length: str | N
         raise InvalidError("the body's JSON nests too deeply") from None
 
 
-def _decode_tensors(listed: list[_Tensor], binary: Buffer) -> Tensors:
+def _decode_tensors(listed: list[_Tensor], binary: Buffer, nullable: Container[str] = ()) -> Tensors:
     if len(listed) > TENSORS:
         raise InvalidError(f"{len(listed)} tensors are more than the limit of {TENSORS}")
     tensors, at, strings = {}, 0, 0
@@ -166,7 +172,12 @@ def _decode_tensors(listed: list[_Tensor], binary: Buffer) -> Tensors:
             raise InvalidError(f"tensor {name!r:.80} is given twice")
         size = tensor.parameters.get("binary_data_size") if tensor.parameters else None
         if size is None:
-            tensors[name] = decode_data(name, datatype, shape, tensor.data)
+            try:
+                tensors[name] = decode_data(name, datatype, shape, tensor.data)
+            except InvalidError:
+                if name not in nullable:
+                    raise
+                tensors[name] = decode_with_missing(name, datatype, shape, tensor.data)
         elif type(size) is not int or not 0 <= size <= len(binary) - at:
             raise InvalidError(
                 f"tensor {name!r:.80}: binary_data_size is {size!r:.40}, but {len(binary) - at} bytes "

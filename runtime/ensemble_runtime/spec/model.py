@@ -16,7 +16,19 @@ from ensemble_runtime.spec.fields import (
 )
 from ensemble_runtime.spec.pod import PodSettings
 
-Format = Literal["pt2", "torchscript", "onnx", "keras", "huggingface", "python"]
+Format = Literal[
+    "pt2",
+    "torchscript",
+    "onnx",
+    "keras",
+    "huggingface",
+    "python",
+    "sklearn",
+    "xgboost",
+    "lightgbm",
+    "catboost",
+    "mlflow",
+]
 Convention = Literal["keywords", "positional", "dict", "list"]
 LabelList = Annotated[list[str], Field(min_length=1, max_length=100_000)]
 LabelMap = Annotated[dict[str, str], Field(min_length=1, max_length=100_000)]
@@ -42,7 +54,7 @@ class Tensor(Section):
     pad_value: Scalar | None = None
     """Pad this input's named sizes with this value, so that different sizes share a batch."""
     default: Scalar | None = None
-    """The value of a scalar input that the request leaves out."""
+    """Makes the input optional: if the request leaves it out, every element has this value."""
     labels: Annotated[LabelList | LabelMap | None, BeforeValidator(_one_form)] = None
     """An output's class names: a list in the order of its last axis, or a map from the artifact's own
     names to new ones."""
@@ -76,7 +88,7 @@ class Model(PodSettings):
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     """The digest that the artifact must have."""
     code: Annotated[str, Field(min_length=1, max_length=262_144)] | None = None
-    """Python source, in place of `uri` or beside it."""
+    """Python source, in place of `uri` or beside it. For `sklearn`, the classes that the file refers to."""
     requirements: Annotated[list[str], Field(max_length=128)] = []
     """pip requirements that the pod installs before it is ready. `run` only checks them."""
     format: Format | None = None

@@ -63,8 +63,10 @@ def _source(at: Location, model: Model) -> Iterator[Problem]:
             yield Problem((*at, "uri"), f"write it as {SCHEMES[model.scheme][1]}")
     if model.sha256 and not model.uri:
         yield Problem((*at, "sha256"), "there is no `uri` for this digest to check; remove it")
-    if (model.code or model.entrypoint) and not model.is_python:
+    if ((model.code and model.format != "sklearn") or model.entrypoint) and not model.is_python:
         yield Problem((*at, "format"), "`code` and `entrypoint` are for the python format only")
+    if model.format == "sklearn" and not model.uri:
+        yield Problem(at, "the sklearn format needs the `uri` of a saved estimator")
     if model.code:
         try:
             compile(model.code, "code", "exec", dont_inherit=True)
@@ -104,8 +106,8 @@ def _tensor(at: Location, tensor: Tensor, role: str) -> Iterator[Problem]:
             yield Problem((*at, "shape", index), message)
     if shape.count("batch") > 1:
         yield Problem((*at, "shape"), "`batch` may stand on one axis only")
-    if tensor.default is not None and (shape or role == "outputs"):
-        yield Problem((*at, "default"), "only a scalar input, with `shape: []`, may have a default")
+    if tensor.default is not None and role == "outputs":
+        yield Problem((*at, "default"), "only an input may have a default")
     if tensor.datatype:
         pad = None if tensor.pad_value is None else as_padding(tensor.datatype, tensor.pad_value)
         for field, value in (("default", tensor.default), ("padValue", pad)):

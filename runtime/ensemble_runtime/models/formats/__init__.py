@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.formats.tabular import files as tabular_files
 from ensemble_runtime.models.interface import Loaded, Setup, files_in
 
 # Each format's extra, and the suffixes that show it.
@@ -16,6 +17,7 @@ _FORMATS = {
     "torchscript": ("torch", [".pt", ".pth", ".ts", ".torchscript"]),
     "huggingface": ("huggingface", []),
     "python": ("torch", [".py"]),
+    **{name: (name, []) for name in tabular_files.FORMATS},
 }
 # What tells the zip archives apart, for a download whose name does not.
 _MEMBERS = {"archive_format": "pt2", "model.weights.h5": "keras", "data.pkl": "torchscript"}
@@ -43,6 +45,8 @@ def format_of(setup: Setup) -> str:
     path = setup.path
     if model.format or model.is_python or path is None:
         return model.format or "python"
+    if (path / "MLmodel").is_file() and not model.task:
+        return "mlflow"
     if model.task or any((path / name).is_file() for name in ("config.json", "modules.json")):
         return "huggingface"
     found = [
@@ -50,7 +54,10 @@ def format_of(setup: Setup) -> str:
         for name, (_, suffixes) in _FORMATS.items()
         if any(files_in(path, suffix) if path.is_dir() else path.suffix == suffix for suffix in suffixes)
     ] or _inside(path)
-    if path.suffix in (".pkl", ".pickle", ".joblib", ".safetensors"):
+    # A Python model lists its tensors. Other code is what trained the model beside it, or holds its classes.
+    if not found or (found == ["python"] and not (model.inputs and model.outputs)):
+        found = sorted(set(tabular_files.found_in(path).values())) or found
+    if path.suffix == ".safetensors":
         raise LoadError(
             f"{path.name!r} does not say how to call it; add `code` with a class that opens it in "
             "__init__(self, path), and name the class in `entrypoint`"

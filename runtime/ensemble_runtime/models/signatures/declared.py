@@ -76,6 +76,8 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         found.default if written.default is None else written.default,
         labels,
         broadcast=found.broadcast,
+        nullable=found.nullable,
+        takes_numbers=found.takes_numbers,
         holds=found.holds,
     )
     fits = len(shape) == len(found.shape) and all(

@@ -72,7 +72,7 @@ def _refuse_if_broken(loaded: Loaded, why: str) -> None:
 
 def takes_unknown_bytes(signature: Signature) -> bool:
     """Such an input may be meant to hold an image or a key, so what comes of a text proves nothing."""
-    return any(tensor.datatype == "BYTES" and tensor.default is None for tensor in signature.inputs)
+    return any(t.datatype == "BYTES" and (t.default is None or t.shape) for t in signature.inputs)
 
 
 def free_dims(tensors: tuple[TensorType, ...]) -> set[int | str]:

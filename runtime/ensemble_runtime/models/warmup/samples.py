@@ -58,7 +58,7 @@ class Samples:
         self, tensor: TensorType, shape: list[int], floats: Floats, source: "np.random.Generator"
     ) -> Array:
         dtype = DTYPES[tensor.datatype]
-        if tensor.default is not None:
+        if tensor.default is not None and not shape:
             return scalar(tensor.name, tensor.datatype, tensor.default)
         if tensor.datatype == "BYTES":
             lengths = np.resize(_TEXT_LENGTHS, math.prod(shape))

@@ -67,6 +67,7 @@ def _tensor(tensor: TensorType) -> dict[str, Any]:
         "default": tensor.default,
         "labels": tensor.labels,
         "json": tensor.is_json or None,
+        "nullable": tensor.nullable or None,
     }
     standard = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.wire_shape}
     return standard | {field: value for field, value in ours.items() if value is not None}

@@ -21,13 +21,13 @@ def example_shape(tensor: TensorType) -> list[int]:
 
 def example_data(tensor: TensorType) -> Any:
     """Nested as its shape says; None where it is too large to write out."""
-    if tensor.default is not None:
+    if tensor.default is not None and not tensor.shape:
         return tensor.default
     shape = example_shape(tensor)
     if math.prod(shape) > _MOST_WRITTEN:
         return None
     value = {"BYTES": "some text", "JSON": "{}", "BOOL": True}.get(tensor.manifest_datatype, 1)
-    return np.full(shape, value).tolist()
+    return np.full(shape, value if tensor.default is None else tensor.default).tolist()
 
 
 def example_bytes(tensor: TensorType) -> int:

@@ -1,0 +1,240 @@
+"""What a fitted scikit-learn estimator shows of its columns, and of whether it mixes rows."""
+
+import functools
+import inspect
+import os
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import check_array
+
+from ensemble_runtime.models.formats.tabular.columns import Column, categorical, numbered
+
+_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost", "_catboost", "_loss", "numpy", "scipy", "pandas")
+_STANDARD = ("builtins", "collections", "copyreg", "functools", "_codecs")
+_VECTORIZERS = (CountVectorizer, HashingVectorizer)
+
+
+def parts_of(estimator: Any) -> list[Any]:
+    """Every object, class and function that it holds, however deep. Pickling is what finds them all."""
+    parts = []
+
+    class Finder(pickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            parts.append(part)
+            # A user's own code may not be picklable again, and nothing within it is of use here.
+            is_opaque = part is not str and (inspect.isroutine(part) or inspect.isclass(part))
+            return (str, ()) if is_opaque and not _is_from(part, _LIBRARIES + _STANDARD) else NotImplemented
+
+    with Path(os.devnull).open("wb") as nowhere:
+        try:
+            Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(estimator)
+        except pickle.PicklingError:  # only at an object of the user's own, which has been noted by then
+            if not obstacle_in(parts):
+                raise
+    return parts
+
+
+def obstacle_in(parts: Sequence[Any]) -> str | None:
+    """Why rows may affect each other. The libraries' own estimators work row by row, but for those below."""
+    for part in parts:
+        kind = type(part).__name__
+        if not _is_from(part, _LIBRARIES + _STANDARD) and not isinstance(part, np.ufunc):
+            return f"it holds `{getattr(part, '__name__', kind)}`, whose code may mix rows"
+        if isinstance(part, FunctionTransformer):
+            for function in (part.func, part.inverse_func):
+                if function is not None and not _is_elementwise(function):
+                    return f"its FunctionTransformer calls `{_name_of(function)}`, which may mix rows"
+        if kind in ("NMF", "MiniBatchNMF"):
+            return f"its {kind} solves for all the rows together"
+        is_random = kind == "DummyClassifier" and part.strategy in ("stratified", "uniform")
+        if is_random or (kind == "IterativeImputer" and part.sample_posterior):
+            return f"its {kind} draws random numbers by a row's place"
+    return None
+
+
+def takes_texts(estimator: Any) -> bool:
+    """Whether it takes a list of texts in place of a table."""
+    if isinstance(estimator, Pipeline):
+        return takes_texts(estimator.steps[0][1])
+    return isinstance(estimator, _VECTORIZERS) or any(map(takes_texts, _members(estimator)[:1]))
+
+
+def names_of(estimator: Any) -> list[str] | None:
+    """Its columns, numbered if they had no names. None if it does not tell even how many they are."""
+    if hasattr(estimator, "feature_names_in_"):
+        return [str(name) for name in estimator.feature_names_in_]
+    if library_of(estimator) == "catboost":
+        return list(estimator.feature_names_)
+    if isinstance(estimator, Pipeline):  # a user's first step may keep no names, where the next one does
+        return next(filter(None, (names_of(step) for _, step in estimator.steps)), None)
+    if count := getattr(estimator, "n_features_in_", None):
+        return numbered(count)
+    return next(filter(None, map(names_of, _members(estimator))), None)
+
+
+def library_of(estimator: Any) -> str:
+    return str(type(estimator).__module__).partition(".")[0]
+
+
+def typed_columns(estimator: Any, names: Sequence[str], categories: dict[str, Any]) -> dict[str, Column]:
+    """scikit-learn records no types, but an encoder or a vectorizer shows those of its columns."""
+    library = library_of(estimator)
+    if library in ("xgboost", "lightgbm", "catboost"):
+        found = _booster_columns(estimator, library, categories)
+        return {
+            name: replace(column, name=name)
+            for name, column in zip(names, found, strict=False)
+            if column.is_coded or column.datatype == "BYTES"
+        }
+    if isinstance(estimator, Pipeline):
+        return _through_steps(estimator, names, categories)
+    if isinstance(estimator, ColumnTransformer):
+        return _through_branches(estimator, names, categories)
+    if isinstance(estimator, _VECTORIZERS):
+        return {name: Column(name, "BYTES", missing="") for name in names}
+    if isinstance(estimator, SimpleImputer):
+        pairs = zip(names, estimator.statistics_, strict=False)
+        missing = estimator.missing_values
+        return {name: Column(name, "BYTES", missing=missing) for name, fill in pairs if isinstance(fill, str)}
+    if library == "sklearn" and isinstance(getattr(estimator, "categories_", None), list):
+        return {name: _encoded(name, each) for name, each in zip(names, estimator.categories_, strict=False)}
+    return _merged([typed_columns(member, names, categories) for member in _members(estimator)])
+
+
+def _encoded(name: str, categories: Any) -> Column:
+    values = categories.tolist()
+    missing = None if None in values else np.nan
+    return categorical(name, values, missing=missing, holds_objects=categories.dtype.hasobject)
+
+
+def _booster_columns(estimator: Any, library: str, categories: dict[str, Any]) -> list[Column]:
+    columns_of = import_module(f"ensemble_runtime.models.formats.{library}").columns_of
+    if library == "catboost":
+        return list(columns_of(estimator))
+    return list(
+        columns_of(estimator.get_booster() if library == "xgboost" else estimator.booster_, categories)
+    )
+
+
+def _through_steps(pipeline: Pipeline, names: Sequence[str], categories: dict[str, Any]) -> dict[str, Column]:
+    """The first step that shows a column's type decides it. After an imputer, an encoder knows more."""
+    steps = [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    found: dict[str, Column] = {}
+    origins = list(names)  # for each column that a step gets, the pipeline's column that it is, or ""
+    for place, step in enumerate(steps):
+        for name, column in typed_columns(step, origins, categories).items():
+            if not name or (column.is_unused and place):  # an earlier step may have read it
+                continue
+            if name not in found:
+                found[name] = column
+            elif isinstance(steps[place - 1], SimpleImputer):
+                found[name] = replace(column, missing=found[name].missing)
+        origins = _origins_after(step, origins, steps[place + 1 :])
+    return found
+
+
+def _origins_after(step: Any, origins: list[str], later: Sequence[Any]) -> list[str]:
+    """Only if a step hands values on as they are does the next one tell anything of its columns."""
+    if isinstance(step, ColumnTransformer):
+        after = [""] * max(place.stop for place in step.output_indices_.values())
+        for label, branch, selection in step.transformers_:
+            chosen = _selected(step, selection, origins)
+            place = step.output_indices_[label]
+            if _keeps_values(branch) and len(chosen) == place.stop - place.start:
+                after[place] = chosen
+        return after
+    if not _keeps_values(step):
+        return []
+    if isinstance(step, SimpleImputer):  # which drops a column that was all missing
+        return origins if len(step.get_feature_names_out()) >= len(origins) else []
+    # After a user's transformer, a column is taken to be the one that had its name before.
+    following = next(filter(None, map(names_of, later)), None) or numbered(len(origins))
+    if following == numbered(len(origins)):
+        return origins
+    return [name if name in origins else "" for name in following]
+
+
+def _keeps_values(step: Any) -> bool:
+    return isinstance(step, str | SimpleImputer | FunctionTransformer) or library_of(step) != "sklearn"
+
+
+def _through_branches(
+    transformer: ColumnTransformer, names: Sequence[str], categories: dict[str, Any]
+) -> dict[str, Column]:
+    found = []
+    dropped = set(names) if len(names) == transformer.n_features_in_ else set()
+    for _, branch, selection in transformer.transformers_:
+        chosen = _selected(transformer, selection, names)
+        if chosen and branch != "drop":  # a branch without columns was never fitted
+            dropped.difference_update(chosen)
+            found.append(typed_columns(branch, chosen, categories))
+    used = {name: column for name, column in _merged(found).items() if not column.is_unused}
+    # A column that it drops may have held anything.
+    return used | {name: Column(name, "BYTES", takes_digits=True, is_unused=True) for name in dropped}
+
+
+def _selected(transformer: ColumnTransformer, selection: Any, names: Sequence[str]) -> list[str]:
+    """A selection is names, places, a mask or a slice, as pandas takes them."""
+    if len(names) != transformer.n_features_in_:
+        return []
+    columns = pd.Series(names, getattr(transformer, "feature_names_in_", None), object)
+    keys = [selection.start, selection.stop] if isinstance(selection, slice) else np.ravel(selection)
+    by_name = any(isinstance(key, str) for key in keys)
+    return [str(name) for name in np.ravel(columns.loc[selection] if by_name else columns.iloc[selection])]
+
+
+def _merged(found: Sequence[dict[str, Column]]) -> dict[str, Column]:
+    """A column is unused only if every reader drops it."""
+    merged: dict[str, Column] = {}
+    for columns in found:
+        for name, column in columns.items():
+            is_dropped = all(name in other and other[name].is_unused for other in found)
+            if not column.is_unused or is_dropped:
+                merged.setdefault(name, column)
+    return merged
+
+
+def _members(estimator: Any) -> list[Any]:
+    """The fitted estimators to which it hands its own columns."""
+    if isinstance(estimator, FeatureUnion):
+        return [member for _, member in estimator.transformer_list]
+    if hasattr(estimator, "calibrated_classifiers_"):
+        return [each.estimator for each in estimator.calibrated_classifiers_[:1]]
+    if type(estimator).__name__ == "FrozenEstimator":
+        return [estimator.estimator]
+    # The last is where gradient boosting on histograms keeps its encoder.
+    for attribute in ("best_estimator_", "regressor_", "estimators_", "estimator_", "_preprocessor"):
+        members = vars(estimator).get(attribute) if hasattr(estimator, "__dict__") else None
+        if members is not None and not hasattr(estimator, "estimators_features_"):
+            return list(members) if isinstance(members, list) else [members]
+    return []
+
+
+def _is_from(part: Any, packages: Sequence[str]) -> bool:
+    is_code = inspect.isroutine(part) or inspect.isclass(part)
+    module = getattr(part if is_code else type(part), "__module__", None) or "builtins"
+    return module.partition(".")[0] in packages
+
+
+def _is_elementwise(function: Any) -> bool:
+    """Gradient boosting on histograms passes its numbers through `check_array`."""
+    is_ufunc = isinstance(function, np.ufunc) and not function.signature
+    return is_ufunc or (isinstance(function, functools.partial) and function.func is check_array)
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
