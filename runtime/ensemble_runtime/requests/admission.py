@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+NO_ROOM = "the server holds as many requests as it can; try again shortly"
 OUTCOMES = ("ok", "cancelled", *(error.kind for error in ServingError.__subclasses__()))
 _POLL_SECONDS = 0.05
 _SECONDS_BETWEEN_LOGS = 0.1
@@ -74,7 +75,12 @@ class Admission:
         """For `size` more bytes of a request that has `held` already. Large ones leave room for small."""
         kept = limits.BYTES_KEPT_FOR_SMALL if size + held > limits.SMALL_BYTES else 0
         if self.bytes + size + kept > limits.BYTES_IN_FLIGHT:
-            raise OverloadedError("the server holds as many requests as it can; try again shortly")
+            raise OverloadedError(NO_ROOM)
+
+    @property
+    def room_for_large(self) -> int:
+        """How many more bytes large requests may take."""
+        return limits.BYTES_IN_FLIGHT - limits.BYTES_KEPT_FOR_SMALL - self.bytes
 
     @property
     def crowded(self) -> bool:

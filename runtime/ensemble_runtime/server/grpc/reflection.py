@@ -10,16 +10,20 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.requests.keys import Keys
-from ensemble_runtime.server.grpc.infer import Context, Headers
+from ensemble_runtime.server.grpc.reader import Reader
+from ensemble_runtime.server.grpc.status import Context, Headers
 
 SERVICE = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 # grpcio's package has only v1alpha. The messages of v1 are the same on the wire, so one servicer serves both.
 NAMES = (SERVICE.full_name, "grpc.reflection.v1.ServerReflection")
 
+_REQUEST_BYTES = 2**16
+
 
 class Reflection:
-    def __init__(self, keys: Keys, services: Iterable[ServiceDescriptor]) -> None:
+    def __init__(self, keys: Keys, reader: Reader, services: Iterable[ServiceDescriptor]) -> None:
         self._keys = keys
+        self._reader = reader
         # Not the global pool: a model may have put tritonclient's `inference.*` there, or its own messages.
         pool = DescriptorPool()
         names = []
@@ -33,7 +37,7 @@ class Reflection:
             await context.write(response.SerializeToString())
 
     async def _requests(self, context: Context, headers: Headers) -> AsyncIterator[Any]:
-        while isinstance(data := await context.read(), bytes):
+        while (data := await self._reader.read_short(context, _REQUEST_BYTES)) is not None:
             self._keys.check(headers.get("authorization"))  # it may have been removed since the stream began
             try:
                 yield reflection_pb2.ServerReflectionRequest.FromString(data)

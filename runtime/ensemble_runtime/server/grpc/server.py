@@ -1,4 +1,4 @@
-"""The gRPC port: who may call, which method answers, and how an error is told. Only a router imports this.
+"""The gRPC port: who may call, and which method answers. Only a router imports this.
 
 Every method is registered as taking a stream of bytes, which on the wire is the same as one message. So a
 key is checked before anything is read, and a message is charged before it is parsed.
@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
@@ -20,7 +21,10 @@ from ensemble_runtime.protocol.descriptors import pool
 from ensemble_runtime.protocol.schema import from_json, message, parse
 from ensemble_runtime.server.grpc import health as grpc_health
 from ensemble_runtime.server.grpc import reflection as grpc_reflection
-from ensemble_runtime.server.grpc.infer import Context, Headers, Inference, read, text_of
+from ensemble_runtime.server.grpc.infer import infer
+from ensemble_runtime.server.grpc.reader import Reader
+from ensemble_runtime.server.grpc.status import Context, Headers, code_of, text_of
+from ensemble_runtime.server.grpc.stream import Stream
 from ensemble_runtime.server.metadata import describe
 from ensemble_runtime.server.metadata.statistics import statistics
 from ensemble_runtime.server.pod import Pod
@@ -28,17 +32,14 @@ from ensemble_runtime.server.pod import Pod
 Method: TypeAlias = Callable[[Context, Headers], Awaitable[Any]]
 
 _SERVICE = pool().FindServiceByName("inference.GRPCInferenceService")
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    404: grpc.StatusCode.NOT_FOUND,
-    413: grpc.StatusCode.INVALID_ARGUMENT,  # unlike an overload, it is not worth sending again
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-    504: grpc.StatusCode.DEADLINE_EXCEEDED,
-}
+_SHORT_BYTES = 2**16  # the most that a request for metadata may have
 _OPTIONS = {
     "grpc.max_receive_message_length": limits.BODY_BYTES,
+    "grpc.per_message_decompression": 0,  # compression.py does it
+    # What a caller may send before we read. Left to itself, grpcio starts here and goes up to 1 GiB.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 4 * limits.MIB,
+    "grpc.http2.max_frame_size": 4 * limits.MIB,
     # A Service balances connections, not calls. Clients must come back now and then to find new replicas.
     "grpc.max_connection_age_ms": 300_000,
     # gRPC's default hangs up on a client that sends keep-alive pings.
@@ -54,24 +55,25 @@ _OPTIONS = {
 @contextlib.asynccontextmanager
 async def listening(pod: Pod) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Gives a function that closes the port and lets the calls in flight finish. Leaving cuts them off."""
-    config, inference = pod.config, Inference(pod)
-    options = [*_OPTIONS.items(), ("grpc.so_reuseport", int(config.local))]
-    health = grpc_health.Health(pod, [_SERVICE.full_name])
-    await health.update()
-    closing = asyncio.get_running_loop().create_future()
-    handlers = [_inference_service(pod, inference), *_standard_services(pod, health, closing)]
-    server = grpc.aio.server(handlers=handlers, options=options)
+    config = pod.config
     assert config.grpc_port is not None
+    server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.so_reuseport", int(config.local))])
     try:
-        server.add_insecure_port(address(config.host or "::", config.grpc_port))
+        port = server.add_insecure_port(address(config.host or "::", config.grpc_port))
     except RuntimeError:
         raise LoadError(f"cannot listen on port {config.grpc_port} for gRPC; is it in use?") from None
+    reader = Reader(pod.admission, port)
+    health = grpc_health.Health(pod, reader, [_SERVICE.full_name])
+    await health.update()
+    closing = asyncio.get_running_loop().create_future()
+    server.add_generic_rpc_handlers(
+        [_inference_service(pod, reader, closing), *_standard_services(pod, reader, health, closing)]
+    )
     await server.start()
     following = asyncio.create_task(health.follow_readiness())
 
     async def finish() -> None:
         closing.set_result(None)
-        inference.end_streams()
         await server.stop(pod.timeout + 1)
 
     try:
@@ -93,17 +95,23 @@ def _handler(pod: Pod, method: Method, keyed: bool = True) -> Any:
             return await method(context, headers)
         except Exception as error:
             failure = as_serving_error(error)
-            code, text = _CODES.get(failure.status, grpc.StatusCode.INTERNAL), text_of(failure)
+            code = code_of(failure)
+            text = text_of(failure)
             del failure  # or its traceback would keep the request alive until the next collection
-        return await context.abort(code, text)
+        if not context.done():  # the reader may have ended the call
+            await context.abort(code, text)
+        return None
 
     return handle
 
 
-def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler:
+def _inference_service(pod: Pod, reader: Reader, closing: asyncio.Future[None]) -> grpc.GenericRpcHandler:
+    async def stream(context: Context, headers: Headers) -> None:
+        await Stream(pod, reader, context, headers).serve(closing)
+
     def described(name: str, answer: Callable[[Any], Any]) -> Any:
         async def method(context: Context, _: Headers) -> Any:
-            asked = parse(f"{name}Request", await read(context, limits.BODY_STALL_SECONDS))
+            asked = parse(f"{name}Request", await reader.read_only(context, _SHORT_BYTES))
             found = answer(asked)
             found = await found if inspect.isawaitable(found) else found
             return from_json(f"{name}Response", found)
@@ -121,12 +129,11 @@ def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler
             return {"ready": bool(pod.endpoint(asked.name, asked.version))}
         return {"ready": False}
 
+    unary = partial(infer, pod, reader)
     methods = {
         # Admission checks the keys of these two, and counts its refusals.
-        "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, inference.unary, keyed=False)),
-        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(
-            _handler(pod, inference.stream, keyed=False)
-        ),
+        "ModelInfer": grpc.stream_unary_rpc_method_handler(_handler(pod, unary, keyed=False)),
+        "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(_handler(pod, stream, keyed=False)),
         "ServerLive": probe("ServerLive", lambda: {"live": True}),
         "ServerReady": probe("ServerReady", lambda: {"ready": pod.ready}),
         "ServerMetadata": described("ServerMetadata", lambda _: describe.server_metadata()),
@@ -144,11 +151,11 @@ def _inference_service(pod: Pod, inference: Inference) -> grpc.GenericRpcHandler
 
 
 def _standard_services(
-    pod: Pod, health: grpc_health.Health, closing: asyncio.Future[None]
+    pod: Pod, reader: Reader, health: grpc_health.Health, closing: asyncio.Future[None]
 ) -> list[grpc.GenericRpcHandler]:
     """Health, which needs no key, and reflection, which does."""
     reflection = grpc_reflection.Reflection(
-        pod.keys, [_SERVICE, grpc_health.SERVICE, grpc_reflection.SERVICE]
+        pod.keys, reader, [_SERVICE, grpc_health.SERVICE, grpc_reflection.SERVICE]
     )
     health_methods: dict[str, Any] = {
         "Check": grpc.stream_unary_rpc_method_handler(
