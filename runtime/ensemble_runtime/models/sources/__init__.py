@@ -1,9 +1,10 @@
 """Turns a model's `uri` into files on this machine. docs/sources.md describes each scheme."""
 
 import importlib
+from functools import partial
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.sources import cache, local
+from ensemble_runtime.models.sources import archives, cache, local
 from ensemble_runtime.models.sources.artifact import Artifact, check_digest, digest_of
 from ensemble_runtime.models.sources.remote import Source, redacted
 from ensemble_runtime.spec.model import Model
@@ -26,12 +27,24 @@ def fetch(model: Model, config: PodConfig) -> Artifact:
     uri = model.uri or ""
     try:
         if model.scheme in _REMOTE:
-            return cache.download(_source(model), model.sha256)
-        path = local.find(model, config)
-        return Artifact(path, check_digest(digest_of(path), model.sha256))
+            artifact = cache.download(_source(model), model.sha256)
+        else:
+            path = local.find(model, config)
+            artifact = Artifact(path, check_digest(digest_of(path), model.sha256))
+        # A model's own code is given the artifact as it is, since many libraries open their own archives.
+        return artifact if model.code else _unpacked(artifact)
     except (LoadError, OSError) as error:
         # Not chained, because a library's own error may quote a signed address.
         raise LoadError(f"{redacted(uri, uri)}: {redacted(str(error), uri)}") from None
+
+
+def _unpacked(artifact: Artifact) -> Artifact:
+    """It keeps the archive's digest."""
+    archive = archives.archive_in(artifact.path)
+    if archive is None:
+        return artifact
+    folder = cache.unpacked(artifact.digest, partial(archives.unpack, archive))
+    return Artifact(archives.content_of(folder), artifact.digest)
 
 
 def _source(model: Model) -> Source:

@@ -1,4 +1,4 @@
-"""The download cache. Each address has a folder:
+"""The download cache. Each address, and each archive that is unpacked, has a folder:
 
 lock               held while one process looks or downloads, so that the others wait and reuse
 partial/           the download in progress; only ever read by the process that wrote it
@@ -11,7 +11,8 @@ import fcntl
 import hashlib
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,19 +22,37 @@ from ensemble_runtime.models.sources.remote import Listing, Source, retrying
 
 
 def download(source: Source, pinned: str | None) -> Artifact:
+    with _locked(f"{source.uri} {source.selection}") as folder:
+        # A pinned digest says what the content is, so a copy that has it needs no network.
+        if pinned and (kept := _kept(folder, pinned.lower())):
+            return kept
+        return retrying(source.uri, lambda: _refresh(source, folder, pinned))
+
+
+def unpacked(digest: str, unpack: Callable[[Path], None]) -> Path:
+    """The folder that `unpack` fills from the archive with this digest."""
+    with _locked(f"unpacked {digest}") as folder:
+        note = folder / "content.version"
+        if note.exists() and (kept := _kept(folder, note.read_text())):
+            return kept.path
+        unpack(_empty_partial(folder))
+        artifact = _keep(folder, "", None)
+        note.write_text(artifact.digest)
+        return artifact.path
+
+
+@contextmanager
+def _locked(address: str) -> Iterator[Path]:
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ensemble-serving")
-    folder = root / "artifacts" / _key(f"{source.uri} {source.selection}")
+    folder = root / "artifacts" / _key(address)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise LoadError(f"cannot make the cache ({error}); set XDG_CACHE_HOME to a writable folder") from None
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        # A pinned digest says what the content is, so a copy that has it needs no network.
-        if pinned and (kept := _kept(folder, pinned.lower())):
-            return kept
         try:
-            return retrying(source.uri, lambda: _refresh(source, folder, pinned))
+            yield folder
         finally:
             shutil.rmtree(folder / "partial", ignore_errors=True)
 
@@ -53,19 +72,31 @@ def _refresh(source: Source, folder: Path, pinned: str | None) -> Artifact:
 
 
 def _store(listing: Listing, folder: Path, pinned: str | None) -> Artifact:
-    partial = folder / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
+    partial = _empty_partial(folder)
     for name, save in listing.files.items():
         if {"", ".", ".."} & set(name.split("/")):
             raise LoadError(f"{name!r} cannot be the name of a file")
         (partial / name).parent.mkdir(parents=True, exist_ok=True)
         save(partial / name)
-    digest = check_digest(_digest(partial, listing.entry), pinned)
+    return _keep(folder, listing.entry, pinned)
+
+
+def _empty_partial(folder: Path) -> Path:
+    partial = folder / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    return partial
+
+
+def _keep(folder: Path, entry: str, pinned: str | None) -> Artifact:
+    """Move the finished `partial/` into place."""
+    partial = folder / "partial"
+    digest = check_digest(_digest(partial, entry), pinned)
     if not _kept(folder, digest):  # a whole copy may be in use, so it is never replaced
         shutil.rmtree(folder / digest, ignore_errors=True)
-        (folder / f"{digest}.entry").write_text(listing.entry)
+        (folder / f"{digest}.entry").write_text(entry)
         partial.rename(folder / digest)
-    return Artifact(folder / digest / listing.entry, digest)
+    return Artifact(folder / digest / entry, digest)
 
 
 def _kept(folder: Path, digest: str) -> Artifact | None:

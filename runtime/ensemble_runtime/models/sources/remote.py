@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar
 from tqdm import tqdm
 
 from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.progress import Progress
 
 T = TypeVar("T")
 
@@ -79,11 +80,13 @@ def retrying(uri: str, attempt: Callable[[], T]) -> T:
 
 
 def save(chunks: Iterable[bytes], size: int | None, to: Path) -> None:
-    """Write a download, with a progress bar if stderr is a terminal."""
+    """Write a download, with a progress bar if stderr is a terminal, and a log line now and then."""
     bar = tqdm(desc=to.name, total=size, unit="B", unit_scale=True, leave=False, disable=None)
-    with bar, to.open("wb") as file:
+    total = f" of {size / 1e6:,.0f}" if size else ""
+    with bar, Progress(to.name, "no bytes have come") as progress, to.open("wb") as file:
         for chunk in chunks:
             bar.update(file.write(chunk))
+            progress.stage = f"downloaded {file.tell() / 1e6:,.0f}{total} MB"
 
 
 def redacted(text: str, uri: str = "") -> str:
