@@ -23,8 +23,9 @@ VALIDATIONS: dict[str, dict[str, str]] = {
     "Spec": {
         f"{_MODELS} + {_STEPS} > 0": "list at least one model",
         f"{_STEPS} == 0 || !has(self.combine)": "with `steps`, make `combine` a step",
-        f"{_STEPS} > 0 || {_MODELS} < 2 || has(self.combine) || has(self.outputs)": (
-            "two or more models need `combine`, as in combine: {method: mean}"
+        f"{_STEPS} > 0 || {_MODELS} < 2 || has(self.combine) || has(self.outputs)"
+        " || self.models.all(m, has(m.expose) && m.expose)": (
+            "two or more models need `combine`, as in combine: {method: mean}, or `expose` on each"
         ),
         "!has(self.steps) || self.steps.all(s, !has(s.model)"
         " || has(self.models) && self.models.exists(m, m.name == s.model))": (

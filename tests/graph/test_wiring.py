@@ -31,7 +31,7 @@ def reading(inputs):
     ("spec", "problem"),
     [
         ("models: []", "spec.models: list at least one model"),
-        ("{}", "spec: two or more models need `combine`"),
+        ("models: [{name: a, uri: a.onnx, expose: true}, {name: b, uri: b.onnx}]", "need `combine`"),
         (f"{{steps: [{A}], combine: {{method: mean}}}}", "spec.combine: with `steps`, make this a step"),
         (f"steps: [{A}, {A}]", "spec.steps[1].name: "),
         ("steps: [{name: request, model: a}]", "spec.steps[0].name: 'request' is reserved"),

@@ -274,7 +274,7 @@ spec:
                     outputs:
                       maxItems: 256
                       type: array
-                      description: The outputs; read from the artifact where it has them.
+                      description: The outputs to serve; by default all that the artifact has.
                       items:
                         required:
                         - name
@@ -445,7 +445,8 @@ spec:
                 required:
                 - method
                 type: object
-                description: 'Without `steps`: how the models'' outputs are joined. Needed with two or more.'
+                description: 'Without `steps`: how the models'' outputs are joined. Two or more need it, or `expose`
+                  on each.'
                 properties:
                   method:
                     enum:
@@ -729,8 +730,8 @@ spec:
             - rule: '(has(self.steps) ? size(self.steps) : 0) == 0 || !has(self.combine)'
               message: with `steps`, make `combine` a step
             - rule: '(has(self.steps) ? size(self.steps) : 0) > 0 || (has(self.models) ? size(self.models) : 0)
-                < 2 || has(self.combine) || has(self.outputs)'
-              message: 'two or more models need `combine`, as in combine: {method: mean}'
+                < 2 || has(self.combine) || has(self.outputs) || self.models.all(m, has(m.expose) && m.expose)'
+              message: 'two or more models need `combine`, as in combine: {method: mean}, or `expose` on each'
             - rule: '!has(self.steps) || self.steps.all(s, !has(s.model) || has(self.models) && self.models.exists(m,
                 m.name == s.model))'
               message: a step names a model that is not in `models`

@@ -6,27 +6,35 @@ import shlex
 from ensemble_runtime.link.upgrade import address
 from ensemble_runtime.server.http.page.example import example_data, example_file
 from ensemble_runtime.server.pod import Pod
-from ensemble_runtime.signature import TensorType
+from ensemble_runtime.signature import Signature, TensorType
 from ensemblectl.drawing import printable
 
 
 def banner(pod: Pod) -> str:
     config = pod.config
-    signature = pod.endpoints[pod.config.service].signature
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host or "", config.host or "")
     assert config.grpc_port is not None
     url = f"http://{address(host, config.port)}"
-    width = max(len(tensor.name) for tensor in (*signature.inputs, *signature.outputs))
     lines = [f"Serving {config.service} at {url} (gRPC {address(host, config.grpc_port)})"]
-    for role, tensors in (("input ", signature.inputs), ("output", signature.outputs)):
-        lines += [f"  {role} {tensor.name:<{width}}  {tensor}" for tensor in tensors]
+    if config.service in pod.names:
+        lines += _tensor_lines(pod.endpoints[config.service].signature)
+    else:
+        for name in pod.names:
+            lines += [f"/v2/models/{name}", *_tensor_lines(pod.endpoints[name].signature)]
     lines += [f"{name} is served unbatched, because {why}" for name, why in pod.notes.items()]
     lines.append(f"See the graph, live, at {url}/")
     if pod.keys.required:
         lines.append("Calls need one of the keys of `spec.auth`: put it in $ENSEMBLE_KEY")
-    values = [f"{tensor.name}={_example(tensor)}" for tensor in signature.inputs if tensor.default is None]
-    lines.append(f"Try: {shlex.join(['ensemblectl', 'infer', f'{url}/v2/models/{config.service}', *values])}")
+    first = pod.endpoints[pod.names[0]]
+    values = [f"{t.name}={_example(t)}" for t in first.signature.inputs if t.default is None]
+    lines.append(f"Try: {shlex.join(['ensemblectl', 'infer', f'{url}/v2/models/{first.name}', *values])}")
     return "\n".join(map(printable, lines))
+
+
+def _tensor_lines(signature: Signature) -> list[str]:
+    width = max(len(tensor.name) for tensor in (*signature.inputs, *signature.outputs))
+    roles = (("input ", signature.inputs), ("output", signature.outputs))
+    return [f"  {role} {tensor.name:<{width}}  {tensor}" for role, tensors in roles for tensor in tensors]
 
 
 def _example(tensor: TensorType) -> str:

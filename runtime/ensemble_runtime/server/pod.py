@@ -42,7 +42,7 @@ class Pod:
         self.timeout = seconds((config.spec or Spec()).timeout)
         spec = config.spec
         self._alone = [m.name for m in spec.models if m.expose] if spec else [m.name for m in config.models]
-        self.names = [config.service, *self._alone] if spec else self._alone
+        self.names = [config.service, *self._alone] if spec and spec.has_graph else self._alone
         self.admission = Admission(self.keys, self.names)
         self.endpoints: dict[str, Endpoint] = {}
         self.link_server: LinkServer | None = (
@@ -142,10 +142,12 @@ class Pod:
         for name in self._alone:
             if name in models:
                 self._publish(name, [Step(name=name, model=name)], {}, {name: models[name]})
-        if spec:
+        if spec and spec.has_graph:
             steps = steps_of(spec)
             by_step = {step.name: models[step.model] for step in steps if step.model in models}
             self._publish(self.config.service, steps, spec.outputs, by_step | self._remotes)
+        elif spec:
+            metrics.WHOLE.labels(self.config.service).set(models.keys() >= batching.keys())
         if self.endpoints.keys() >= set(self.names) and not self.started.is_set():
             gc.collect()
             gc.freeze()  # spares every later collection a walk over the frameworks' objects

@@ -32,7 +32,7 @@ class Spec(Section):
     models: Annotated[list[Model], Field(max_length=64)] = []
     """The models. Each gets a pod of its own unless it has `colocateWith`."""
     combine: Combine | None = None
-    """Without `steps`: how the models' outputs are joined. Needed with two or more."""
+    """Without `steps`: how the models' outputs are joined. Two or more need it, or `expose` on each."""
     steps: Annotated[list[Step], Field(max_length=128)] = []
     """The graph. Steps run as soon as their inputs exist; their order here means nothing."""
     outputs: Annotated[dict[TensorName, Reference], Field(max_length=256)] = {}
@@ -45,6 +45,11 @@ class Spec(Section):
     """`BlueGreen` starts changed pods beside the old ones; `Recreate` stops the replaced pods first."""
     auth: Auth | None = None
     """Demand a bearer key on every pod."""
+
+    @property
+    def has_graph(self) -> bool:
+        """False for several models that nothing joins. Each then answers only under its own name."""
+        return len(self.models) < 2 or bool(self.steps or self.combine or self.outputs)
 
 
 class Metadata(Section):

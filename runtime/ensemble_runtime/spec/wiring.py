@@ -83,8 +83,10 @@ def graph_problems(spec: Spec) -> Iterator[Problem]:
         return
     if spec.steps and spec.combine:
         yield Problem(("spec", "combine"), "with `steps`, make this a step: {name: ..., combine: {...}}")
-    if not spec.steps and len(spec.models) > 1 and not spec.combine and not spec.outputs:
-        yield Problem(("spec",), "two or more models need `combine`, as in combine: {method: mean}")
+    if not spec.has_graph:
+        if not all(model.expose for model in spec.models):
+            message = "two or more models need `combine`, as in combine: {method: mean}, or `expose` on each"
+            yield Problem(("spec",), message)
         return
     yield from repeated(("spec", "steps"), [step.name for step in spec.steps])
     steps = steps_of(spec)

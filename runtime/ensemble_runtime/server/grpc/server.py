@@ -140,7 +140,7 @@ def _inference_service(pod: Pod, reader: Reader, closing: asyncio.Future[None]) 
         "RepositoryIndex": described("RepositoryIndex", lambda _: {"models": describe.index(pod)}),
         "ModelReady": described("ModelReady", model_ready),
         "ModelMetadata": described(
-            "ModelMetadata", lambda m: describe.model_metadata(pod.endpoint(m.name, m.version))
+            "ModelMetadata", lambda m: describe.model_metadata(pod.endpoint(m.name, m.version), pod)
         ),
         "ModelConfig": described(
             "ModelConfig", lambda m: {"config": describe.model_config(pod.endpoint(m.name, m.version))}

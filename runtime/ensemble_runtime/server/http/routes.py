@@ -73,7 +73,7 @@ class _Routes:
             self._open |= page.open
             self._guarded |= page.guarded
         self._describe: dict[str, Callable[[Endpoint], object]] = {
-            "": describe.model_metadata,
+            "": lambda endpoint: describe.model_metadata(endpoint, pod),
             "/config": describe.model_config,
         }
         self._compute: dict[str, Callable[[Admission, Ticket, Endpoint, web.BaseRequest], Reply]] = {

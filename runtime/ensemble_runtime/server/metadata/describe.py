@@ -31,11 +31,13 @@ def index(pod: Pod) -> list[dict[str, Any]]:
     ]
 
 
-def model_metadata(endpoint: Endpoint) -> dict[str, Any]:
+def model_metadata(endpoint: Endpoint, pod: Pod) -> dict[str, Any]:
+    spec = pod.config.spec
     return {
         "name": endpoint.name,
         "versions": [VERSION],
-        "platform": PLATFORM,
+        # So that `ensemblectl infer` does not take the first of several unrelated models for an ensemble.
+        "platform": f"{PLATFORM}-model" if spec and not spec.has_graph else PLATFORM,
         "inputs": [_tensor(tensor) for tensor in endpoint.signature.inputs],
         "outputs": [_tensor(tensor) for tensor in endpoint.signature.outputs],
     }

@@ -86,7 +86,7 @@ function drawForm(service, call) {
     $("send").disabled = true;
     try {
       const started = performance.now();
-      const { outputs, parameters } = await call(`v2/models/${service.name}/infer`, requestFrom(fields));
+      const { outputs, parameters } = await call(`v2/models/${service.model}/infer`, requestFrom(fields));
       const without = parameters.missing_members ? `, without ${parameters.missing_members}` : "";
       const described = (name) => service.outputs.find((output) => output.name === name);
       $("answer").replaceChildren(

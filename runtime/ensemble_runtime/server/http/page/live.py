@@ -46,7 +46,8 @@ class Live:
         window, endpoint = Window(history), self._pod.endpoints.get(service)
         nodes = endpoint.plan.nodes if endpoint else ()
         planned = {node.name for node in nodes if not isinstance(node, AbsentNode)}
-        request, response = _ends(service, window, endpoint is not None)
+        names = [service] if service in self._pod.names else self._pod.names
+        request, response = _ends(names, window, up=self._pod.endpoints.keys() >= set(names))
         steps = [
             (_combine if box.kind == "combine" else _call)(box, window, box.name in planned)
             for box in self._boxes[1:-1]
@@ -104,17 +105,23 @@ def _health(up: bool, trouble: float) -> str:
     return "down" if not up else "degraded" if trouble else "ok"
 
 
-def _ends(service: str, window: Window, up: bool) -> tuple[Figures, Figures]:
-    failures = window.failures("requests_total", model=service)
+def _ends(names: list[str], window: Window, up: bool) -> tuple[Figures, Figures]:
+    """`names` is the ensemble's, or where there is none, those of all the models."""
+
+    def rate(metric: str, **labels: str) -> float:
+        return sum(window.rate(metric, model=name, **labels) for name in names)
+
+    failures = sum(window.failures("requests_total", model=name) for name in names)
+    timed = rate("request_duration_seconds_count")
     request = {
-        "health": _health(up, window.rate("requests_total", model=service, outcome="overloaded")),
-        "requests": sum(window.rate("requests_total", model=service, outcome=o) for o in OUTCOMES),
+        "health": _health(up, rate("requests_total", outcome="overloaded")),
+        "requests": sum(rate("requests_total", outcome=outcome) for outcome in OUTCOMES),
     }
     return request, {
         "health": _health(up, failures),
-        "answers": window.rate("requests_total", model=service, outcome="ok"),
+        "answers": rate("requests_total", outcome="ok"),
         "failures": failures,
-        "seconds": window.mean("request_duration_seconds", model=service),
+        "seconds": rate("request_duration_seconds_sum") / timed if timed else None,
     }
 
 

@@ -29,7 +29,7 @@ function showService() {
   const row = (role) => (tensor) =>
     make("tr", "", ...[role, tensor.name, make("code", "", tensor.type)].map((cell) => make("td", "", cell)));
   $("signature").replaceChildren(...service.inputs.map(row("input")), ...service.outputs.map(row("output")));
-  const url = new URL(`v2/models/${service.name}/infer`, location.origin + location.pathname).href;
+  const url = new URL(`v2/models/${service.model}/infer`, location.origin + location.pathname).href;
   $("curl").textContent = `${service.curl} '${url.replaceAll("'", "%27")}'`;
   drawForm(service, call);
 }

@@ -38,7 +38,8 @@ class Page:
     async def _service(self, _: web.BaseRequest) -> web.StreamResponse:
         pod = self._pod
         described: dict[str, Any] = {"name": pod.config.service, "boxes": self._boxes, **self._state()}
-        if endpoint := pod.endpoints.get(pod.config.service):
+        if endpoint := pod.endpoints.get(pod.names[0]):  # the ensemble, if there is one
+            described["model"] = endpoint.name
             signature = endpoint.signature
             described["inputs"] = [_input(tensor) for tensor in signature.inputs]
             described["outputs"] = [_output(tensor) for tensor in signature.outputs]
@@ -52,7 +53,7 @@ class Page:
         """When this changes, the page asks for the service again."""
         return {
             "revision": self._pod.config.revision,
-            "ready": self._pod.config.service in self._pod.endpoints,
+            "ready": self._pod.names[0] in self._pod.endpoints,
         }
 
 
