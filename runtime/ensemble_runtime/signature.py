@@ -7,7 +7,7 @@ from typing import Literal, Self, TypeAlias
 
 from ensemble_runtime.errors import InvalidError, ModelError, ServingError, listed
 from ensemble_runtime.scalars import Scalar
-from ensemble_runtime.tensors import DATATYPES, DTYPES, Tensors
+from ensemble_runtime.tensors import DATATYPES, DTYPES, Array, Tensors
 
 BATCH = "batch"
 ANY = -1  # a free size with no name, which need agree with nothing
@@ -34,6 +34,8 @@ class TensorType:
         False  # a tabular input, for which JSON's null is a missing value; see protocol/missing.py
     )
     takes_numbers: bool = False  # an input that takes those of any datatype; see graph/numbers.py
+    # What may differ from `shape`, where that is only an annotation: any size but the rows, or the rank too.
+    lenient: Literal["sizes", "rank"] | None = None
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
     seen_shape: tuple[Dim, ...] | None = field(default=None, compare=False)  # with the warm-up's sizes
@@ -134,12 +136,20 @@ def _check(
                     fits = fits and dim in (size, ANY)
                 elif sizes.setdefault(dim, size) != size:
                     fits, why = False, f" with {dim} = {sizes[dim]}"
-        if not fits:
+        if not fits and not _fits_leniently(tensor, array, sizes):
             came = f"{DATATYPES.get(array.dtype, array.dtype)} {list(array.shape)}"
             raise error(f"{role} {tensor.name!r}: expected {tensor}{why}, but got {came}")
     if found != len(given):
         raise error(_wrong_names(role, expected, given))
     return sizes
+
+
+def _fits_leniently(tensor: TensorType, array: Array, sizes: Sizes) -> bool:
+    if not tensor.lenient or array.dtype != DTYPES[tensor.datatype]:
+        return False
+    if array.ndim != len(tensor.shape):
+        return tensor.lenient == "rank"
+    return tensor.batch_axis is None or array.shape[tensor.batch_axis] == sizes[BATCH]
 
 
 def _wrong_names(role: str, expected: tuple[TensorType, ...], given: Tensors) -> str:

@@ -119,14 +119,6 @@ async def test_an_onnx_output_need_not_have_the_sizes_that_the_file_gives_it(tmp
     assert (await run(runner, x=floats(2, 3)))["y"].shape == (2, 6)
 
 
-async def test_an_onnx_output_of_unknown_rank_fails_at_load_until_the_manifest_gives_its_shape(tmp_path):
-    path = parsed(tmp_path, "g (float[n, 3] x) => (float[] y) { y = Squeeze (x) }")
-    with pytest.raises(LoadError, match=r"output 'y': expected FP32 \[\], but got FP32 \[8, 3\]"):
-        await load(path)
-    runner = await load(path, outputs=[tensor("y", "batch", 3)])
-    assert (await run(runner, x=floats(2, 3)))["y"].tolist() == floats(2, 3).tolist()
-
-
 @pytest.mark.parametrize("version", [9, 11, 13, 17])
 async def test_older_operator_sets_are_followed_too(tmp_path, version):
     flat = module_of(lambda self, x: x[:, :, None].view(x.size(0), -1).softmax(1))

@@ -1,7 +1,6 @@
 import sys
 
 import numpy as np
-import onnx.parser
 import pytest
 import safetensors.torch
 import torch
@@ -10,6 +9,7 @@ from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.tensors import strings
 from tests.models.loading import described, floats, load, run, tensor
 from tests.models.networks import BATCH, export, mlp, module_of, plain
+from tests.models.onnx_files import saved
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -58,24 +58,17 @@ async def test_weights_of_another_module_are_refused(tmp_path):
         await load(tmp_path / "w.pt", code=MODULE, entrypoint="Net", **MLP)
 
 
-def onnx_file(folder, graph):
-    onnx.save(
-        onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> {graph}'), folder / "model.onnx"
-    )
-    return folder / "model.onnx"
-
-
 @pytest.mark.parametrize(("rows", "most"), [("N", 32), ("?", 32), (8, 8)])
 async def test_onnx_gives_its_signature_and_its_batch_limit(tmp_path, rows, most):
     graph = f"g (float[{rows}, 4] a, float[{rows}, 4] b) => (float[{rows}, 4] c) {{ c = Sub(a, b) }}"
-    runner = await load(onnx_file(tmp_path, graph))
+    runner = await load(saved(tmp_path, graph))
     assert described(runner.signature.inputs) == {"a": "FP32 [batch, 4]", "b": "FP32 [batch, 4]"}
     assert runner.max_rows == most
     np.testing.assert_array_equal((await run(runner, b=X, a=2 * X))["c"], X)
 
 
 async def test_onnx_takes_and_gives_strings(tmp_path):
-    runner = await load(onnx_file(tmp_path, "g (string[N] a) => (string[N] b) { b = StringConcat(a, a) }"))
+    runner = await load(saved(tmp_path, "g (string[N] a) => (string[N] b) { b = StringConcat(a, a) }"))
     assert (await run(runner, a=strings(["é", "z"], [2])))["b"].tolist() == ["éé".encode(), b"zz"]
     with pytest.raises(InvalidError, match="input 'a' is not UTF-8"):
         await run(runner, a=strings([b"\xff"], [1]))
@@ -118,9 +111,9 @@ async def test_a_sequential_keras_model_equals_predict(tmp_path, keras):
 
 
 @pytest.mark.parametrize("name", ["model.pt", "model.pt2"])
-@pytest.mark.parametrize("saved", [mlp().state_dict(), mlp()], ids=["state_dict", "module"])
-async def test_what_torch_save_wrote_gets_the_lines_that_would_export_it(tmp_path, name, saved):
-    torch.save(saved, tmp_path / name)
+@pytest.mark.parametrize("value", [mlp().state_dict(), mlp()], ids=["state_dict", "module"])
+async def test_what_torch_save_wrote_gets_the_lines_that_would_export_it(tmp_path, name, value):
+    torch.save(value, tmp_path / name)
     with pytest.raises(LoadError, match=r"(?s)state_dict or a pickled module.*torch\.export\.save"):
         await load(tmp_path / name)
 
@@ -130,14 +123,12 @@ async def test_what_torch_save_wrote_gets_the_lines_that_would_export_it(tmp_pat
     [
         ("model.pt2", "corrupt, or was cut short"),
         ("model.pt", "corrupt, or was cut short"),
-        ("model.onnx", "Protobuf parsing failed"),
+        ("model.onnx", "corrupt, or was cut short"),
         ("model.keras", "corrupt, or was cut short"),
-        ("model.joblib", "it cannot be unpickled"),
-        ("model.safetensors", "add `code` with a class that opens it"),
-        ("model.dat", "cannot tell the format of 'model.dat'; set `format`"),
+        ("model.joblib", "corrupt, or was cut short"),
     ],
 )
-async def test_a_corrupt_or_unknown_file_names_the_model_and_the_cause(tmp_path, name, cause):
+async def test_a_corrupt_file_names_the_model_and_the_cause(tmp_path, name, cause):
     (tmp_path / name).write_bytes(export(tmp_path, mlp(), torch.ones(2, 4)).read_bytes()[:2000])
     with pytest.raises(LoadError, match=f"model 'm': .*{cause}"):
         await load(tmp_path / name)
@@ -150,7 +141,8 @@ async def test_a_missing_file_names_the_model_and_the_path(tmp_path):
 
 async def test_a_missing_extra_names_the_pip_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    monkeypatch.delitem(sys.modules, "ensemble_runtime.models.formats.onnx", raising=False)
+    for module in ("onnx", "onnx.session"):
+        monkeypatch.delitem(sys.modules, f"ensemble_runtime.models.formats.{module}", raising=False)
     (tmp_path / "model.onnx").write_bytes(b"unread")
     with pytest.raises(LoadError, match=r"run: pip install 'ensemble-serving\[onnx\]'"):
         await load(tmp_path / "model.onnx")
@@ -170,7 +162,7 @@ async def test_a_module_from_a_folder_gets_the_weights_beside_it_or_is_refused(t
 
 async def test_a_wrong_guess_of_the_batch_gives_way_to_the_files_own_shapes(tmp_path):
     pairs = "g (float[Q, 4] q, float[D, 4] d) => (float[Q, D] y) { t = Transpose(d) y = MatMul(q, t) }"
-    runner = await load(onnx_file(tmp_path, pairs))
+    runner = await load(saved(tmp_path, pairs))
     assert described(runner.signature.inputs) == {"q": "FP32 [Q, 4]", "d": "FP32 [D, 4]"}
     np.testing.assert_allclose((await run(runner, q=X[:2], d=X))["y"], X[:2] @ X.T, atol=1e-5)
 

@@ -85,12 +85,6 @@ async def test_nested_keyword_and_constant_arguments_are_named_by_their_paths(tm
     assert {name: array[0, 0] for name, array in answer.items()} == {"output_0": 106, "output_1": 6}
 
 
-async def test_a_nested_output_is_refused_with_its_path(tmp_path):
-    module = module_of(lambda self, x: {"heads": {"left": x + 1}})
-    with pytest.raises(LoadError, match=r"output 'heads\.left' is nested"):
-        await load(export(tmp_path, module, torch.ones(2, 4), shapes=(ROWS,)))
-
-
 async def test_the_batch_is_found_on_any_axis(tmp_path):
     module = module_of(lambda self, x: x[0] - x[1])
     runner = await load(export(tmp_path, module, torch.ones(2, 3, 8), shapes=({1: BATCH},)))

@@ -77,6 +77,7 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
         is_json=any(tensor.is_json for tensor in tensors),
         nullable=any(tensor.nullable for tensor in tensors),
         takes_numbers=takes_numbers,
+        lenient=tensors[0].lenient if len({tensor.lenient for tensor in tensors}) == 1 else None,
     )
 
 

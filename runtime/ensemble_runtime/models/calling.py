@@ -1,5 +1,6 @@
 """How named tensors reach a model's arguments, and how what it returns becomes named tensors."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from ensemble_runtime.json_values import decode_values, encode_values
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.model import Convention
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, strings
+
+_POSITION = re.compile(r"(?:^output_|__)([0-9]+)$")  # as the pt2 format and Triton name a tuple's values
 
 
 class SignatureError(ModelError):
@@ -42,16 +45,32 @@ def _by_convention(
 
 
 def named(result: Any, outputs: Sequence[TensorType]) -> Mapping[str, Any]:
-    """An array, a tuple or a dict, by output name. A list is the values of a lone output."""
+    """An array, a tuple or a dict, by output name. A list is the values of a lone output.
+
+    Values that are not among `outputs` are left out.
+    """
     if isinstance(result, (dict, Mapping)):
-        is_value = len(outputs) == 1 and outputs[0].is_json and list(result) != [outputs[0].name]
-        return {outputs[0].name: result} if is_value else result
+        if len(outputs) == 1 and outputs[0].is_json and list(result) != [outputs[0].name]:
+            return {outputs[0].name: result}
+        if len(result) > len(outputs) and all(tensor.name in result for tensor in outputs):
+            return {tensor.name: result[tensor.name] for tensor in outputs}
+        return result
     several = isinstance(result, tuple) or (isinstance(result, list) and len(outputs) > 1)
     values = result if several else (result,)
     if len(values) != len(outputs):
-        names = listed(tensor.name for tensor in outputs)
-        raise SignatureError(f"it returned {len(values)} value(s), but its outputs are {names}")
+        return _by_position(values, outputs)
     return {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
+
+
+def _by_position(values: Sequence[Any], outputs: Sequence[TensorType]) -> dict[str, Any]:
+    """Nothing but a position in each name can say which values of a longer tuple are meant."""
+    places = {tensor.name: int(match[1]) for tensor in outputs if (match := _POSITION.search(tensor.name))}
+    if len(values) > len(outputs) == len(places) and max(places.values()) < len(values):
+        return {name: values[place] for name, place in places.items()}
+    message = f"it returned {len(values)} value(s), but its outputs are {listed(t.name for t in outputs)}"
+    if len(values) > len(outputs):
+        message += "; to serve only some, end each name with its position, as in scores__0"
+    raise SignatureError(message)
 
 
 def arrays(result: Any, outputs: Sequence[TensorType]) -> Tensors:

@@ -69,7 +69,6 @@ class Loaded:
     independent: bool = False  # of rows: its format or its graph shows it, so it needs no check
     pure: bool = False  # it is a graph and can reach nothing outside, so it is warmed up even without `batch`
     note: str | None = None  # why it is not batched, though it might have been
-    looser: Signature | None = None  # to serve if outputs do not fit, where the artifact's shapes are hints
     state: Callable[[], object] | None = None  # gives a checksum of what a pass may change
     on_unbatched: Callable[[], None] | None = None  # called if it turns out that rows affect each other
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models import devices, formats
-from ensemble_runtime.models.calling import SignatureError
 from ensemble_runtime.models.interface import CheckedPass, Loaded, Setup, bucket
 from ensemble_runtime.models.progress import Progress
 from ensemble_runtime.models.running.forward import CheckedForward, repeated
@@ -79,12 +78,7 @@ def _warmed_up(setup: Setup, progress: Progress, loop: asyncio.AbstractEventLoop
 def _verdict(setup: Setup, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Verdict:
     name = setup.model.name
     run = _uncounted(name, replace(loaded, signature=without_activations(loaded.signature)), loop)
-    try:
-        return warm_up(name, loaded, run, _max_rows(setup, loaded), setup.device)
-    except SignatureError:
-        if loaded.looser is None:
-            raise
-        return _verdict(setup, replace(loaded, signature=loaded.looser, looser=None), loop)
+    return warm_up(name, loaded, run, _max_rows(setup, loaded), setup.device)
 
 
 def _loaded_again(setup: Setup) -> Loaded | None:

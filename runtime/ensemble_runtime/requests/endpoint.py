@@ -163,7 +163,7 @@ class Endpoint:
             inputs = inputs_of(request, self.signature)
         if not self.plan.whole:  # a tensor that is unknown now may be meant for a model that is absent
             inputs = {name: array for name, array in inputs.items() if name in self.plan.types[REQUEST]}
-        if self.signature.broadcast_inputs:
+        if self.signature.broadcast_inputs and len({array.shape[:1] for array in inputs.values()}) > 1:
             inputs = rows.of_request(broadcast(self.signature, rows.stack((), inputs, 1)), 0)
         key: tuple[Hashable, ...] = (options, emit)
         for name, array in inputs.items():

@@ -102,7 +102,7 @@ class Model(PodSettings):
     inputs: Annotated[list[Tensor], Field(max_length=256)] = []
     """The inputs; read from the artifact where it has them."""
     outputs: Annotated[list[Tensor], Field(max_length=256)] = []
-    """The outputs; read from the artifact where it has them."""
+    """The outputs to serve; by default all that the artifact has."""
     call: Convention | None = None
     """How several inputs reach the model; read from the artifact where it says, else `keywords`."""
     batching: Batching = Batching()

@@ -7,12 +7,14 @@ from types import ModuleType
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.formats.tabular import files as tabular_files
+from ensemble_runtime.models.formats.unservable import explained
 from ensemble_runtime.models.interface import Loaded, Setup, files_in
+from ensemble_runtime.models.signatures.listed import with_listed_outputs
 
 # Each format's extra, and the suffixes that show it.
 _FORMATS = {
     "pt2": ("torch", [".pt2"]),
-    "onnx": ("onnx", [".onnx"]),
+    "onnx": ("onnx", [".onnx", ".ort"]),
     "keras": ("keras", [".keras", ".h5"]),
     "torchscript": ("torch", [".pt", ".pth", ".ts", ".torchscript"]),
     "huggingface": ("huggingface", []),
@@ -24,12 +26,14 @@ _MEMBERS = {"archive_format": "pt2", "model.weights.h5": "keras", "data.pkl": "t
 
 
 def load(setup: Setup) -> Loaded:
-    builtin = setup.model.scheme == "builtin"
-    module = (
-        importlib.import_module("ensemble_runtime.models.builtin") if builtin else _module(format_of(setup))
-    )
-    loaded: Loaded = module.load(setup)
-    return loaded
+    if setup.model.scheme == "builtin":
+        module = importlib.import_module("ensemble_runtime.models.builtin")
+        return with_listed_outputs(module.load(setup), setup.model)
+    with explained(setup.path):
+        name = format_of(setup)
+    # A Python model may open a file of any kind.
+    with explained(setup.path, suffixes=_FORMATS[name][1], any_kind=name == "python"):
+        return with_listed_outputs(_module(name).load(setup), setup.model)
 
 
 def _module(name: str) -> ModuleType:
@@ -47,7 +51,7 @@ def format_of(setup: Setup) -> str:
         return model.format or "python"
     if (path / "MLmodel").is_file() and not model.task:
         return "mlflow"
-    if model.task or any((path / name).is_file() for name in ("config.json", "modules.json")):
+    if model.task or _is_for_transformers(path):
         return "huggingface"
     found = [
         name
@@ -55,18 +59,22 @@ def format_of(setup: Setup) -> str:
         if any(files_in(path, suffix) if path.is_dir() else path.suffix == suffix for suffix in suffixes)
     ] or _inside(path)
     # A Python model lists its tensors. Other code is what trained the model beside it, or holds its classes.
-    if not found or (found == ["python"] and not (model.inputs and model.outputs)):
-        found = sorted(set(tabular_files.found_in(path).values())) or found
-    if path.suffix == ".safetensors":
-        raise LoadError(
-            f"{path.name!r} does not say how to call it; add `code` with a class that opens it in "
-            "__init__(self, path), and name the class in `entrypoint`"
-        )
+    is_python = "python" in found and model.inputs and model.outputs
+    if not is_python:
+        others = [name for name in found if name != "python"]
+        found = others or sorted(set(tabular_files.found_in(path).values())) or found
     if len(found) != 1:
         raise LoadError(
             f"cannot tell the format of {path.name!r}; set `format` to one of {listed(found or _FORMATS)}"
         )
     return found[0]
+
+
+def _is_for_transformers(path: Path) -> bool:
+    """An export to ONNX keeps the configuration, but not the weights."""
+    if not any((path / name).is_file() for name in ("config.json", "modules.json")):
+        return False
+    return bool(files_in(path, ".safetensors") or files_in(path, ".bin")) or not files_in(path, ".onnx")
 
 
 def _inside(path: Path) -> list[str]:

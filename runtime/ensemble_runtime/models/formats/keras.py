@@ -1,17 +1,21 @@
 """Keras 3, on its torch backend."""
 
+import json
 import os
 import zipfile
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import torch
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import caller, named
 from ensemble_runtime.models.interface import Loaded, Setup
+from ensemble_runtime.models.running.forward import describe
 from ensemble_runtime.models.signatures.declared import signature_of
 from ensemble_runtime.models.signatures.independence import Decision, decide, refuse_dropout
 from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
@@ -35,10 +39,8 @@ def load(setup: Setup) -> Loaded:
         )
     device = device_of(setup).type
     path = setup.file(".keras", ".h5")
-    if path.suffix == ".keras" and not zipfile.is_zipfile(path):  # Keras would call it "not found"
-        raise LoadError(f"{path.name!r} is not a whole Keras archive; it is corrupt, or was cut short")
     with keras.device(device):
-        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+        model = _opened(path)
     graph = getattr(model, "_functional", None) or model  # a Sequential model holds its graph inside
     convention: Convention
     found, convention = _described(graph) if getattr(graph, "inputs", None) else (None, "keywords")
@@ -80,6 +82,37 @@ def load(setup: Setup) -> Loaded:
         note=decision.note,
         state=partial(_state, model),
     )
+
+
+def _opened(path: Path) -> Any:
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:
+        version = _saved_by(path)
+        if version and not version.startswith(("1.", "2.")):
+            raise
+        if version is None:
+            raise LoadError(
+                f"{path.name!r} is no whole Keras model. Save one with `model.save`, not `save_weights`"
+            ) from error
+        raise LoadError(
+            f"{path.name!r} was saved by Keras {version}, and Keras 3 cannot load it. Convert it to ONNX "
+            "where it was trained, with `python -m tf2onnx.convert --keras FILE --output model.onnx`, or "
+            f"build the model in Keras 3, load its weights and save it again. {describe(error)[:300]}"
+        ) from error
+
+
+def _saved_by(path: Path) -> str | None:
+    """The version of Keras that saved a whole model, with its layers."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            is_model = "metadata.json" in archive.namelist()
+            return json.loads(archive.read("metadata.json")).get("keras_version") if is_model else None
+    if not h5py.is_hdf5(path):
+        return None
+    with h5py.File(path) as file:
+        version = file.attrs.get("keras_version") if "model_config" in file.attrs else None
+    return version.decode() if isinstance(version, bytes) else version
 
 
 def _state(model: Any) -> int:

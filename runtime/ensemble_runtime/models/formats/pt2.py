@@ -15,8 +15,9 @@ from ensemble_runtime.models.analysis.pt2 import facts
 from ensemble_runtime.models.analysis.pt2.walk import follow_rows
 from ensemble_runtime.models.compiling.shape_guard import guard_of
 from ensemble_runtime.models.formats.pt2_bindings import bind
-from ensemble_runtime.models.formats.pt2_signature import Described
-from ensemble_runtime.models.formats.torchscript import EXPORT, refuse_pickle
+from ensemble_runtime.models.formats.pt2_containers import register_containers
+from ensemble_runtime.models.formats.pt2_signature import Described, drop_unlisted_outputs
+from ensemble_runtime.models.formats.unservable import EXPORT
 from ensemble_runtime.models.interface import Loaded, Setup
 from ensemble_runtime.models.signatures.independence import batch_dim, decide, refuse_dropout
 from ensemble_runtime.models.torch_hosts.hosted import device_of, hosted
@@ -34,9 +35,10 @@ _KEEP_TYPES = (_aten.view.dtype, torch.ops.higher_order.wrap_with_autocast)
 
 def load(setup: Setup) -> Loaded:
     path = setup.file(".pt2")
-    refuse_pickle(path)
+    register_containers(path)
     with path.open("rb") as file:  # given a path, torch insists on its suffix
         program = torch.export.load(file)
+    drop_unlisted_outputs(program, setup.model)
     described = Described(program)
     refuse_dropout(setup, facts.live_dropout(program), fix="Call `model.eval()` before you export it")
     decision = decide(setup.model, described.signature, partial(follow_rows, program))

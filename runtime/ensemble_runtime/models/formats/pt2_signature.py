@@ -10,8 +10,10 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.signatures.declared import served_outputs
 from ensemble_runtime.models.torch_arrays import DATATYPES
 from ensemble_runtime.signature import Dim, Signature, TensorType
+from ensemble_runtime.spec.model import Model
 
 
 class Described:
@@ -65,6 +67,23 @@ class Described:
         return name
 
 
+def drop_unlisted_outputs(program: ExportedProgram, model: Model) -> None:
+    """Have the program return None in place of each output that the manifest leaves out."""
+    specs = program.graph_signature.output_specs
+    places = [place for place, spec in enumerate(specs) if spec.kind == OutputKind.USER_OUTPUT]
+    by_name = {
+        name: place
+        for name, place in zip(_output_names(program), places, strict=True)
+        if not isinstance(specs[place].arg, ConstantArgument)
+    }
+    output = program.graph.output_node()
+    results: Any = output.args[0]
+    dropped = {by_name[name] for name in by_name.keys() - served_outputs(list(by_name), model)}
+    for place in dropped:
+        specs[place].arg = ConstantArgument(name="", value=None)
+    output.args = (tuple(None if place in dropped else result for place, result in enumerate(results)),)
+
+
 def _paths(spec: pytree.TreeSpec) -> list[list[Any]]:
     """For each leaf, the keys, attributes and indices that lead to it."""
     leaves: Any = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(spec.num_leaves), spec))[0]
@@ -89,7 +108,6 @@ def _input_names(program: ExportedProgram, inputs: list[Any]) -> list[str]:
 def _output_names(program: ExportedProgram) -> list[str]:
     names = []
     for path in _paths(program.call_spec.out_spec):
-        if len(path) > 1:
-            raise LoadError(f"output {'.'.join(map(str, path))!r} is nested; return one flat dict of tensors")
-        names.append("output" if not path else path[0] if isinstance(path[0], str) else f"output_{path[0]}")
+        first = "output" if not path else path[0] if isinstance(path[0], str) else f"output_{path[0]}"
+        names.append(".".join(map(str, [first, *path[1:]])))
     return names

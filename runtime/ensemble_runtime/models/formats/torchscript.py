@@ -1,8 +1,6 @@
 """TorchScript. The file names its arguments but not their shapes, so the manifest gives the signature."""
 
 import warnings
-import zipfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,18 +17,12 @@ from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.spec.model import Convention
 
-EXPORT = """\
-    batch = torch.export.Dim("batch")
-    program = torch.export.export(model.eval(), (example,), dynamic_shapes=({0: batch},))  # 2 rows or more
-    torch.export.save(program, "model.pt2")"""
-
 
 def load(setup: Setup) -> Loaded:
     path = setup.file(".pt", ".pth", ".ts", ".torchscript")
-    refuse_pickle(path)
-    signature = signature_of(setup.model)
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         module: Any = torch.jit.load(path, map_location=device_of(setup)).eval()  # type: ignore[no-untyped-call]
+        signature = signature_of(setup.model)
         graph = module.inlined_graph
         refuse_dropout(setup, analysis.live_dropout(graph), fix="Call `model.eval()` before you trace it")
         saved = widen(weights_of(module), setup)
@@ -50,24 +42,6 @@ def load(setup: Setup) -> Loaded:
     if setup.model.compile and setup.device == "cpu":  # torch.export cannot see into TorchScript
         return compiled_if_unchanged(setup.model.name, served(module), optimised)
     return served(module)
-
-
-def refuse_pickle(path: Path) -> None:
-    """What `torch.save` writes cannot be run without the model's class."""
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(member).name for member in archive.namelist()}
-        pickled = "data.pkl" in members and not members & {"constants.pkl", "archive_format"}
-    else:
-        with path.open("rb") as file:
-            pickled = file.read(2) == b"\x80\x02"
-        if not pickled:
-            raise LoadError(f"{path.name!r} is not a whole torch archive; it is corrupt, or was cut short")
-    if pickled:
-        raise LoadError(
-            f"{path.name!r} is a state_dict or a pickled module, which holds no program. Export the model:\n"
-            f"{EXPORT}\nor, for a state_dict, put the module's class in `code` and name it in `entrypoint`"
-        )
 
 
 def _convention(module: Any, names: list[str]) -> Convention:

@@ -52,16 +52,27 @@ def _complete(role: str, written: Sequence[Tensor]) -> tuple[TensorType, ...]:
     return tensors
 
 
-def _amend_all(role: str, found: Sequence[TensorType], written: Sequence[Tensor]) -> tuple[TensorType, ...]:
-    by_name = {tensor.name: tensor for tensor in written}
-    names = [tensor.name for tensor in found]
+def counterparts(role: str, names: Sequence[str], written: Sequence[Tensor]) -> dict[str, Tensor]:
+    """What the manifest says of an artifact's tensors, by the artifact's `names` for them."""
+    by_name = {tensor.name: tensor for tensor in written if tensor.name in names}
     new = [tensor for tensor in written if tensor.name not in names]
-    if new and len(written) != len(found):
+    if new and len(written) != len(names):
         raise LoadError(
             f"the artifact has no {role} {listed(t.name for t in new)}; its {role}s are {listed(names)}. "
             "To rename them, list them all in that order"
         )
     by_name.update(zip((name for name in names if name not in by_name), new, strict=False))
+    return by_name
+
+
+def served_outputs(names: Sequence[str], model: Model) -> list[str]:
+    """Of an artifact's outputs, those that the manifest lists, or all if it lists none."""
+    written = counterparts("output", names, model.outputs)
+    return [name for name in names if name in written or not written]
+
+
+def _amend_all(role: str, found: Sequence[TensorType], written: Sequence[Tensor]) -> tuple[TensorType, ...]:
+    by_name = counterparts(role, [tensor.name for tensor in found], written)
     return tuple(_amend(role, t, by_name[t.name]) if t.name in by_name else t for t in found)
 
 
@@ -78,6 +89,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         broadcast=found.broadcast,
         nullable=found.nullable,
         takes_numbers=found.takes_numbers,
+        lenient=found.lenient,
         holds=found.holds,
     )
     fits = len(shape) == len(found.shape) and all(

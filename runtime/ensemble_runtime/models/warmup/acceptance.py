@@ -15,8 +15,8 @@ from ensemble_runtime.tensors import FLOATS
 
 FEW_ROWS = 4
 MOST_ELEMENTS = 2**26
+FREE_SIZES = (8, 64, 224)  # tried in turn, since a convolution refuses what is smaller than its kernel
 
-_FREE_SIZES = (8, 64, 224)  # tried in turn, since a convolution refuses what is smaller than its kernel
 _LEVELS = (4, 30, 300, 3_000, 30_000, 300_000)
 _SEPARATE_INPUTS = 8  # integer inputs whose range is found one by one
 _SLOWER_TIMES = 3
@@ -84,7 +84,7 @@ def _candidates(loaded: Loaded) -> Iterator[Samples]:
     tried = []
     zeros = {tensor.name: 0 for tensor in _varying(signature) if tensor.datatype not in FLOATS}
     for highest in ({}, zeros):
-        for free in _FREE_SIZES:
+        for free in FREE_SIZES:
             samples = Samples(signature, loaded.sizes or {}, free, highest)
             key = [samples.shape(tensor, FEW_ROWS) for tensor in signature.inputs], highest
             if key not in tried and samples.elements(FEW_ROWS) <= MOST_ELEMENTS:

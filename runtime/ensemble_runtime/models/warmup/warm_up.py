@@ -1,5 +1,6 @@
 """Decides how a model is served, from how it answers sample inputs. `guard.py` takes over where it cannot."""
 
+import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +9,6 @@ import numpy as np
 
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import ServingError
-from ensemble_runtime.models.calling import SignatureError
 from ensemble_runtime.models.interface import CheckedPass, Loaded
 from ensemble_runtime.models.signatures.declared import resized
 from ensemble_runtime.models.warmup import acceptance
@@ -124,12 +124,9 @@ class _WarmUp:
 
     def _first_taken(self, candidates: Iterator[Tensors]) -> Trial | None:
         for inputs in candidates:
-            try:
+            # Real inputs may never be like these, so even a misfit only counts as a refusal.
+            with contextlib.suppress(ServingError):
                 return self._trial(inputs)
-            except ServingError as error:
-                # Real inputs may never be like these, so even a misfit only counts as a refusal.
-                if isinstance(error, SignatureError) and self._loaded.looser:
-                    raise
         return None
 
     def _trials(self, samples: Samples, is_quick: bool) -> dict[str, Trial]:

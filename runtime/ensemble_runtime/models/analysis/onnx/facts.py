@@ -40,7 +40,7 @@ def is_random(node: onnx.NodeProto) -> bool:
 
 def live_dropout(model: onnx.ModelProto) -> str | None:
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in _nodes(model.graph):
+    for node in nodes_of(model.graph):
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             constants[node.output[0]] = node.attribute[0].t
         elif node.op_type in ("Identity", "Cast") and node.input[0] in constants:
@@ -70,8 +70,8 @@ def cost_follows_shapes(model: onnx.ModelProto) -> bool:
     return True
 
 
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def nodes_of(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for subgraph in subgraphs_of(node).values():
-            yield from _nodes(subgraph)
+            yield from nodes_of(subgraph)
