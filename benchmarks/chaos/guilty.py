@@ -33,7 +33,7 @@ REQUESTS: dict[str, tuple[Rows, tuple[int, ...]]] = {
 
 def send_among_others(served: Served, rows: Rows, seconds: float) -> tuple[int, Caller]:
     """Return the status of a request with this deadline, and what happened to the other callers."""
-    # So many rows that every replica is busy, and that some requests are cut at the end of a batch.
+    # So many rows that every replica is busy, and that whole requests do not fill a batch.
     with steady(served.model_url, callers=50, rows=3) as others:
         eventually(lambda: others.outcomes["right"] > 50)
         try:

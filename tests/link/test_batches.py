@@ -152,3 +152,19 @@ async def test_the_router_knows_which_call_is_in_a_pass_and_whether_it_has_batch
         _, sent, _ = replica.pending[0]
         assert sent.is_shared == (count > 1)
         sending.cancel()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_small_request_is_cut_to_fill_a_batch_only_if_there_is_one_replica(replicas):
+    """With rows on two replicas that were both lost, it would be taken for the cause."""
+    pods = [Echo() for _ in range(replicas)]
+    sizes = []
+    for pod in pods:
+        pod.infer = lambda inputs, call: sizes.append(len(inputs["x"])) or Model().infer(inputs, call)
+    async with linked(*pods) as pool:
+        router = router_of(pool)
+        rows = router.max_rows - 1
+        answers = [router.infer({"x": np.full((rows, 1), index, np.uint8)}, call()) for index in range(4)]
+        for index, result in enumerate(await asyncio.gather(*answers)):
+            assert result["y"].tolist() == [[index + 1]] * rows
+    assert all(size % rows == 0 for size in sizes) == (replicas > 1)

@@ -206,7 +206,8 @@ class Batcher:
         """None if it is worth waiting for more rows."""
         if self._flow.hold_until(len(self._running)) > now:
             return None
-        taken = self._queue.take(now, self._pass_cost.overhead, self._flow.passes_per_call(free))
+        passes = self._flow.passes_per_call(free)
+        taken = self._queue.take(now, self._pass_cost.overhead, passes, self._flow.cuts_requests)
         if not taken:
             return None
         first = taken[0][0]

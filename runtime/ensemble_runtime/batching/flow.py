@@ -40,6 +40,11 @@ class Flow:
         """How many batches are computed at once. Over a link, as many again wait in the model's pod."""
         return max(self._inner.max_in_flight // 2, 1) if self._linked else self._inner.max_in_flight
 
+    @property
+    def cuts_requests(self) -> bool:
+        """Not across replicas: if two were lost, a request with rows on both would be taken for the cause."""
+        return not self._linked or self.instances == 1
+
     def record_batch(self, seconds: float, rows: int, backlog: bool, in_flight: int) -> None:
         """`in_flight` batches shared these seconds. `backlog` says that other rows were left waiting."""
         weight = _WEIGHT if self._seconds else 1

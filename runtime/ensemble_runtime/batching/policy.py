@@ -80,11 +80,14 @@ class Queue(Generic[W]):
         oldest = min(next(iter(line)).arrived for line in self._by_rank.values())
         return oldest + self._policy.delay
 
-    def take(self, now: float, overhead: float, passes: int = 1) -> list[tuple[W, int, int]]:
+    def take(
+        self, now: float, overhead: float, passes: int = 1, cuts: bool = True
+    ) -> list[tuple[W, int, int]]:
         """The next batch as (call, first row, end row), or nothing if it is worth waiting.
 
         `overhead` is the fixed cost of a pass in positions: rows that are left out save their padding, and
         share the cost of another pass with others. The batch may hold the rows of several `passes`.
+        Unless it `cuts`, a request that would fit in the next batch is not cut to fill this one.
         """
         in_order = (call for rank in sorted(self._by_rank) for call in self._by_rank[rank])
         head = next(_unpaused(in_order), None)
@@ -102,9 +105,14 @@ class Queue(Generic[W]):
         if head.extent:
             growth = FURTHER_GROWTH if self._policy.is_second_queue else MOST_GROWTH
             line = similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead, growth)
+        size = min(room, self.max_rows)
         batch = []
         for call in line:
             stop = min(call.rows, call.taken + room)
+            if not cuts and call.request_rows <= size and (extra := stop % call.request_rows):
+                if stop - extra > call.taken:
+                    batch.append((call, call.taken, stop - extra))
+                break
             batch.append((call, call.taken, stop))
             room -= stop - call.taken
             if not room:
