@@ -61,6 +61,7 @@ def _compiled(name: str, plain: Side, load: Load = _USUAL) -> Row:
 SPLIT, COLOCATED = Side("ours", "tabular", "composed"), Side("ours", "tabular", "single")
 _TEXT, _TILES = Side("ours", "text", "composed"), Side("ours", "tiles", "composed")
 _TRACED = Side("ours", "tabular", "composed", {"sampling": 0.01})
+_TREES = Side("ours", "trees", "single")
 _FRAGILE = Side("ours", "fragile", "composed")
 
 # Adjacent rows with the same load on our side share its runs. A server runs from its first row to its last.
@@ -74,6 +75,8 @@ ROWS = [
     _triton("tabular-colocated-triton", COLOCATED, 2),
     Row("tabular-colocated-mosec", COLOCATED, Side("mosec", "tabular", "single"), 1.2),
     _triton("lone-colocated-triton", COLOCATED, 1, _LONE, delay_ms=0),
+    Row("xgboost-mlserver", _TREES, Side("mlserver", "trees", "single"), 15),
+    Row("xgboost-named-columns", Side("ours", "columns", "single"), _TREES, None),
     _triton("text-split-triton-padded", _TEXT, 5, bucket=0),
     _triton("text-split-triton-bucketed", _TEXT, 1.1),
     Row("text-split-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85),

@@ -4,6 +4,7 @@ A request is a run of arrays, each with one row. A peer either wires up `pre`, `
 stages, or calls `fused()`, which does it all. ensemble-serving gets only the `exported` models.
 """
 
+import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -300,6 +301,54 @@ class Text(Workload):
         return [(random.integers(1, 8192, (1, n)), np.ones((1, n), np.int64)) for n in lengths]
 
 
+class Trees(Workload):
+    """One XGBoost regressor of 300 trees, from its own file, on a row of 30 floats."""
+
+    inputs = {"features": ("float32", (30,))}
+    output = ()
+    members = 1
+    names: list[str] | None = None  # of its columns
+
+    def build(self) -> nn.Module:
+        raise NotImplementedError("every side loads the exported file")
+
+    def example(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError("every side loads the exported file")
+
+    def requests(self) -> list[Request]:
+        random = np.random.default_rng(0)
+        return [(random.standard_normal((1, 30), np.float32),) for _ in range(64)]
+
+    @functools.cached_property
+    def booster(self) -> Any:
+        import xgboost
+
+        random = np.random.default_rng(1)
+        rows = random.standard_normal((2000, 30))
+        target = np.sin(rows @ random.standard_normal(30) / 3) + random.standard_normal(2000)
+        data = xgboost.DMatrix(rows, target, feature_names=self.names)
+        return xgboost.train({"max_depth": 6, "eta": 0.03, "nthread": 1}, data, 300)
+
+    def reference(self, requests: Sequence[Request]) -> list[Array]:
+        return [self.booster.inplace_predict(np.column_stack(request)) for request in requests]
+
+    def exported(self, folder: Path) -> list[Path]:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"{type(self).__name__.lower()}.json"
+        self.booster.save_model(folder / "partial.json")
+        return [(folder / "partial.json").replace(path)]  # another side may be reading it
+
+
+class Columns(Trees):
+    """The same trees, fitted on named columns, so that a request has a tensor for each."""
+
+    names = [f"column_{index}" for index in range(30)]
+    inputs = dict.fromkeys(names, ("float32", ()))
+
+    def requests(self) -> list[Request]:
+        return [tuple(row.T) for (row,) in super().requests()]
+
+
 def get(name: str, bucket: int = 0) -> Workload:
     tabular = {"tabular": Tabular(), "cascade": Cascade(), "clipped": Clipped(), "fragile": Fragile()}
-    return {**tabular, "tiles": Tiles(), "text": Text(bucket)}[name]
+    return {**tabular, "trees": Trees(), "columns": Columns(), "tiles": Tiles(), "text": Text(bucket)}[name]

@@ -16,6 +16,8 @@ TUNED: Tuned = {
     ("cascade", "composed"): {},
     ("clipped", "composed"): {},
     ("fragile", "composed"): {},
+    ("trees", "single"): {},
+    ("columns", "single"): {},
     ("text", "composed"): {},
     ("text", "single"): {"router": {"replicas": 2}},
     ("tiles", "composed"): {"replicas": 2, "router": {"replicas": 2}},
@@ -65,7 +67,7 @@ def manifest(config: Config, work: workloads.Workload) -> Config:
             *({"name": name, "model": name, "inputs": {"x": "clip"}} for name in members),
             {"name": "mean", "combine": {"method": "mean", "of": members}},
         ]
-    else:
+    elif len(models) > 1:
         spec["combine"] = {"method": "mean"}
     head = {"apiVersion": "ensembleserving.io/v1alpha1", "kind": "EnsembleService"}
     return {**head, "metadata": {"name": "bench"}, "spec": spec}

@@ -23,35 +23,9 @@ spec:
         - {name: amount, datatype: FP32, shape: [batch]}
         - {name: merchant, datatype: BYTES, shape: [batch]}
       outputs: [{name: features, datatype: FP32, shape: [batch, 17]}]
-    - name: history
-      uri: artifacts/history.joblib
-      requirements: [scikit-learn]
-      entrypoint: Scorer
-      code: &scorer |
-        import joblib
-
-        class Scorer:
-            def __init__(self, path):
-                self.model = joblib.load(path)
-
-            def __call__(self, features):
-                return self.model.predict_proba(features)[:, 1:]
-      inputs: [{name: features, datatype: FP32, shape: [batch, 3]}]
-      outputs: &risk [{name: risk, datatype: FP32, shape: [batch, 1]}]
-    - name: payment
-      colocateWith: history
-      uri: artifacts/payment.joblib
-      entrypoint: Scorer
-      code: *scorer
-      inputs: [{name: features, datatype: FP32, shape: [batch, 17]}]
-      outputs: *risk
-    - name: stacker
-      colocateWith: history
-      uri: artifacts/stacker.joblib
-      entrypoint: Scorer
-      code: *scorer
-      inputs: [{name: features, datatype: FP32, shape: [batch, 2]}]
-      outputs: *risk
+    - {name: history, uri: artifacts/history.joblib}
+    - {name: payment, uri: artifacts/payment.joblib, colocateWith: history}
+    - {name: stacker, uri: artifacts/stacker.joblib, colocateWith: history}
   steps:
     - {name: fetch, model: fetcher, timeout: 10s}
     - {name: prepare, model: preparer}
@@ -59,4 +33,4 @@ spec:
     - {name: payment, model: payment, inputs: {features: prepare}}
     - {name: scores, combine: {method: concat, of: [history, payment]}}
     - {name: stack, model: stacker, inputs: {features: scores}}
-  outputs: {risk: stack, scores: scores}
+  outputs: {probs: stack, scores: scores}

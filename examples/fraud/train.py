@@ -25,9 +25,7 @@ models = {
     "history": DecisionTreeClassifier(min_samples_leaf=100, random_state=0).fit(history[first], fraud[first]),
     "payment": LogisticRegression().fit(payment[first], fraud[first]),
 }
-scores = [
-    models[name].predict_proba(x[second])[:, 1] for name, x in (("history", history), ("payment", payment))
-]
+scores = [models[name].predict_proba(x[second]) for name, x in (("history", history), ("payment", payment))]
 models["stacker"] = LogisticRegression().fit(np.column_stack(scores), fraud[second])
 
 folder = Path(__file__).parent / "artifacts"

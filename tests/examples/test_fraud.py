@@ -57,16 +57,16 @@ def test_the_payment_is_prepared_and_scored_while_the_fetch_waits(served):
             assert served.batches("history")[0] == before["history"] and not asking.done()
         finally:
             HeldStore.may_answer.set()
-        assert asking.result()["risk"].shape == (3, 1)
+        assert asking.result()["probs"].shape == (3, 2)
 
 
 def test_the_risk_is_that_of_plain_scikit_learn(folder, served):
     def risk(name, features):
-        return joblib.load(folder / f"artifacts/{name}.joblib").predict_proba(features)[:, 1:]
+        return joblib.load(folder / f"artifacts/{name}.joblib").predict_proba(features)
 
     prepared = runpy.run_path(folder / "features.py")["prepare"](PAYMENTS["amount"], PAYMENTS["merchant"])
     scores = np.hstack([risk("history", STORE["features_of"]([7, 8, 9])), risk("payment", prepared)])
-    np.testing.assert_allclose(served.infer(PAYMENTS)["risk"], risk("stacker", scores), atol=1e-5)
+    np.testing.assert_allclose(served.infer(PAYMENTS)["probs"], risk("stacker", scores), atol=1e-5)
 
 
 def test_the_demo_shows_the_stacker_ahead_of_both_scorers(folder, served):
