@@ -1,4 +1,6 @@
+import re
 import runpy
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import tritonclient.http
 from ensemble_runtime import Client
 from ensemble_runtime.tensors import strings
 from tests.models.examples import at_once
-from tests.serving import EXAMPLES, serve
+from tests.serving import EXAMPLES, ensemblectl, serve
 
 TRAIN = runpy.run_path(EXAMPLES / "churn/train.py")
 TABLE, _ = TRAIN["customers"](60, seed=2)
@@ -45,6 +47,12 @@ def test_the_client_sends_a_data_frame_as_it_is(example):
     with Client(served.url) as client:
         np.testing.assert_allclose(client.infer("churn", TABLE)["probs"], expected, atol=1e-6)
         assert client.metadata("churn")["outputs"][0]["labels"] == ["False", "True"]
+
+
+def test_the_command_that_run_suggests_works(example):
+    (command,) = re.findall("Try: ensemblectl (.*)", example[0].log)
+    said = ensemblectl(*shlex.split(command))
+    assert said.returncode == 0 and "True" in said.stdout, said
 
 
 def test_json_has_null_for_a_missing_value(example):

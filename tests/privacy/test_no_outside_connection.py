@@ -10,6 +10,7 @@ import onnx
 import pytest
 import torch
 
+from ensemble_runtime.models.formats.tabular.files import FORMATS as TABULAR
 from ensemble_runtime.spec.model import Format
 from tests.models.loading import tensor
 from tests.models.networks import BATCH, bert, export, mlp
@@ -31,6 +32,25 @@ def predict(x):
 """
 
 
+def save_tabular_models(folder):
+    import catboost
+    import joblib
+    import lightgbm
+    import mlflow.sklearn
+    import xgboost
+    from sklearn.linear_model import Ridge
+
+    rows, target = torch.eye(4).numpy(), [0, 1, 2, 3]
+    ridge = Ridge().fit(rows, target)
+    joblib.dump(ridge, folder / "sklearn")
+    xgboost.train({}, xgboost.DMatrix(rows, target), 1).save_model(folder / "xgboost.ubj")
+    (folder / "xgboost.ubj").rename(folder / "xgboost")
+    lightgbm.train({"verbose": -1}, lightgbm.Dataset(rows, target), 1).save_model(folder / "lightgbm")
+    trees = catboost.CatBoostRegressor(1, verbose=0, allow_writing_files=False).fit(rows, target)
+    trees.save_model(str(folder / "catboost"))
+    mlflow.sklearn.save_model(ridge, folder / "mlflow", pip_requirements=[], serialization_format="pickle")
+
+
 def saved_models(folder):
     """For each name, the fields of its `models` entry and the inputs of a request."""
     from sentence_transformers import SentenceTransformer
@@ -42,6 +62,7 @@ def saved_models(folder):
     export(folder, mlp(), torch.zeros(2, 4), shapes=[{0: BATCH}])
     torch.jit.script(mlp()).save(folder / "model.pt")
     keras.Sequential([keras.Input((4,), name="x"), keras.layers.Dense(3)]).save(folder / "model.keras")
+    save_tabular_models(folder)
     bert(folder / "classifier")
     bert(folder / "encoder", "BertModel")
     embedder = SentenceTransformer(str(folder / "encoder"), local_files_only=True)
@@ -57,6 +78,7 @@ def saved_models(folder):
         "compiled": (file("model.pt2", compile=True), {"input": NUMBERS}),
         "torchscript": (file("model.pt", **signature), {"x": NUMBERS}),
         "keras": (file("model.keras"), {"x": NUMBERS}),
+        **{name: (file(name), {"features": NUMBERS}) for name in TABULAR},
         "huggingface": (file("classifier"), TEXT),
         "sentences": (file("embedder"), TEXT),
         "python": (python_model("python", "def predict(x):\n    return x"), {"x": [[1, 2]]}),

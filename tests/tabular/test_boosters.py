@@ -199,6 +199,7 @@ async def test_a_lightgbm_file_may_come_through_windows_but_not_cut_short(tmp_pa
     file = saved(model, tmp_path, "model.txt")
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     (tmp_path / "requirements.txt").write_text("lightgbm")
+    (tmp_path / "config.json").write_text("{}")
     (tmp_path / "train.py").write_text("raise SystemExit")
     await assert_answers(await served(tmp_path), as_lightgbm_names(TABLE), **own_answer(model, TABLE))
     file.write_bytes(file.read_bytes()[:2000])

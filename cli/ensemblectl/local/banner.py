@@ -44,7 +44,7 @@ def _example(tensor: TensorType) -> str:
     if data is None:
         return f"@{tensor.name}.npy"
     if tensor.datatype == "BYTES":
-        return "{}" if tensor.is_json else "some text"
+        return "{}" if tensor.is_json else "" if tensor.nullable else "some text"
     if tensor.batch_axis == 0 and len(tensor.shape) == 2:
         return ",".join(map(json.dumps, data[0]))
     return json.dumps(data, separators=(",", ":"))

@@ -71,10 +71,12 @@ def format_of(setup: Setup) -> str:
 
 
 def _is_for_transformers(path: Path) -> bool:
-    """An export to ONNX keeps the configuration, but not the weights."""
+    """An export to ONNX keeps the configuration, but not the weights. A tabular model may have one too."""
     if not any((path / name).is_file() for name in ("config.json", "modules.json")):
         return False
-    return bool(files_in(path, ".safetensors") or files_in(path, ".bin")) or not files_in(path, ".onnx")
+    if files_in(path, ".safetensors") or files_in(path, ".bin"):
+        return True
+    return not files_in(path, ".onnx") and not tabular_files.found_in(path)
 
 
 def _inside(path: Path) -> list[str]:

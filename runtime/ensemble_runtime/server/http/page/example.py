@@ -27,6 +27,8 @@ def example_data(tensor: TensorType) -> Any:
     if math.prod(shape) > _MOST_WRITTEN:
         return None
     value = {"BYTES": "some text", "JSON": "{}", "BOOL": True}.get(tensor.manifest_datatype, 1)
+    if tensor.nullable and tensor.datatype == "BYTES":
+        value = ""  # a missing category, since any text of ours would be an unseen one
     return np.full(shape, value if tensor.default is None else tensor.default).tolist()
 
 
