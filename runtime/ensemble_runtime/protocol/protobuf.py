@@ -1,7 +1,5 @@
 """The gRPC messages of an inference. Raw tensors bypass protobuf, which would copy each twice."""
 
-import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +11,6 @@ from ensemble_runtime.limits import MIB, RANK, TENSORS, TYPED_BYTES
 from ensemble_runtime.protocol.messages import Parameters, Request, Response
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.protocol.schema import message, parse
-from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.tensors import (
     DATATYPES,
     DTYPES,
@@ -28,10 +25,9 @@ from ensemble_runtime.tensors import (
 )
 
 _REQUEST, _RESPONSE = "ModelInferRequest", "ModelInferResponse"
-_ID, _INPUTS, _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED = 3, 5, 7, 6, 2  # field numbers
+_INPUTS, _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED = 5, 7, 6, 2  # field numbers
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
 _SMALL_BYTES = 2**15
-_KEPT_PARTS = 256
 _MOST_FIELDS = 4 * TENSORS
 _CONTENTS = {
     "BOOL": "bool_contents", "BYTES": "bytes_contents", "FP32": "fp32_contents", "FP64": "fp64_contents",
@@ -87,11 +83,11 @@ def decode_request(envelope: Envelope) -> Request:
 
 
 def encode_response(response: Response) -> bytes:
-    return b"".join(_response_parts(response, *response.parameters.items()))
+    return b"".join(_response_parts(response, response.parameters))
 
 
 def encode_streamed(response: Response, last: bool) -> bytes:
-    parts = _response_parts(response, *response.parameters.items(), ("triton_final_response", last))
+    parts = _response_parts(response, {**response.parameters, "triton_final_response": last})
     return b"".join([_opening(_STREAMED, sum(map(len, parts))), *parts])
 
 
@@ -102,32 +98,17 @@ def encode_streamed_error(text: str, request_id: str) -> bytes:
     )
 
 
-def _response_parts(response: Response, *parameters: tuple[str, Scalar]) -> list[Buffer]:
-    """Messages laid end to end are one message, so the parts that seldom change are made once."""
-    parts: list[Buffer] = [_part_of_model(response.model), *itertools.starmap(_part_of_parameter, parameters)]
-    if response.id:
-        parts += _opening(_ID, len(text := response.id.encode())), text
+def _response_parts(response: Response, parameters: Parameters) -> list[Buffer]:
+    """Fields laid end to end are one message, so the raw tensors can follow what protobuf has written."""
+    head = message(_RESPONSE)(model_name=response.model, model_version=VERSION, id=response.id)
+    for name, value in parameters.items():
+        setattr(head.parameters[name], _PARAMETERS[type(value)], value)
+    raw: list[Buffer] = []
     for name, array in response.outputs.items():
+        head.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         data = to_bytes(array)
-        parts += _part_of_output(name, array.dtype, array.shape, len(data)), data
-    return parts
-
-
-@functools.lru_cache(_KEPT_PARTS)
-def _part_of_model(name: str) -> bytes:
-    return bytes(message(_RESPONSE)(model_name=name, model_version=VERSION).SerializeToString())
-
-
-@functools.lru_cache(_KEPT_PARTS, typed=True)
-def _part_of_parameter(name: str, value: Scalar) -> bytes:
-    return bytes(message(_RESPONSE)(parameters={name: {_PARAMETERS[type(value)]: value}}).SerializeToString())
-
-
-@functools.lru_cache(_KEPT_PARTS)
-def _part_of_output(name: str, dtype: np.dtype[Any], shape: tuple[int, ...], size: int) -> bytes:
-    """All of it but its `size` raw bytes."""
-    head = message(_RESPONSE)(outputs=[{"name": name, "datatype": DATATYPES[dtype], "shape": shape}])
-    return bytes(head.SerializeToString() + _opening(_RAW_OUTPUTS, size))
+        raw += _opening(_RAW_OUTPUTS, len(data)), data
+    return [head.SerializeToString(), *raw]
 
 
 def _parameters(given: Any) -> Parameters:
