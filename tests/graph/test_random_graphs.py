@@ -25,7 +25,7 @@ from tests.graph.spans import OpenSpans
 pytestmark = pytest.mark.looptime(noop_cycles=0)  # idle turns before each step of the clock are slow
 
 SEEDS = range(*map(int, os.getenv("RANDOM_GRAPH_SEEDS", "0:300").split(":")))
-LINGER_SECONDS = 0.011  # an endpoint waits a little less than this for more gRPC calls
+SETTLING_SECONDS = 0.011  # for the work of callers that have left to stop
 
 # Each of these must have gone into an answer that was checked, and that came out of a group of several.
 FEATURES = {
@@ -82,7 +82,7 @@ async def test_a_request_gets_what_it_gets_alone(linked, no_collector, monkeypat
             try:
                 service = Service(case, linked, spans.tracer)
                 await asyncio.gather(*[service.send(ask) for ask in case.asks])
-                await asyncio.sleep(LINGER_SECONDS)
+                await asyncio.sleep(SETTLING_SECONDS)
                 for ask in case.asks:
                     seen.update(check(service, ask))
                 seen.update(service.events)
@@ -113,7 +113,7 @@ def check(service, ask):
     (ending,) = endings
     timeout = ask.timeout or SERVICE_TIMEOUT
     late = ending.seconds - timeout
-    assert late < (LINGER_SECONDS if ask.way == "infer_lingering" else 1e-5), (ask, ending)
+    assert late < 1e-5, (ask, ending)
 
     if ending.error == "overloaded":  # which promises that nothing was computed
         assert service.refusing

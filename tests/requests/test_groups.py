@@ -20,6 +20,7 @@ from ensemble_runtime.errors import (
     ServingError,
     UnavailableError,
 )
+from ensemble_runtime.requests.linger import Linger
 from tests.faults.sockets import connect
 from tests.graph.graphs import build, call, model, nothing_left, now, request, tensor
 from tests.graph.spans import OpenSpans
@@ -335,6 +336,49 @@ async def test_the_metrics_of_a_step_count_requests_and_not_groups():
     before = counted()
     await outcomes(arrive(build({}, a=model(refusing())), rows_of(1, 13, 13, 4, 5)))
     assert (counted() - before).tolist() == [2, 5]
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def test_a_backlog_of_grpc_calls_travels_together_though_they_come_turns_apart():
+    endpoint = build({}, a=(stub := model(seconds=1, instances=8)))
+    tasks = []
+    for each in rows_of(1, 2, 3, 4, 5):
+        tasks.append(asyncio.create_task(endpoint.infer_lingering(each, None, None)))
+        await turns(8)
+    started = now()
+    await asyncio.gather(*tasks)
+    assert (numbers_in(stub), now() - started) == ([[1], [2, 3, 4, 5]], 1)
+
+
+async def test_overlapping_grpc_calls_take_no_more_turns_once_the_loop_proves_to_be_busy():
+    linger = Linger()
+    linger.call_began()
+    linger.call_began()
+    assert linger.goes_on(quiet_turns=1)
+    await asyncio.sleep(0.003)  # one long turn
+    assert not linger.goes_on(quiet_turns=2)
+
+
+async def test_a_lone_grpc_call_reaches_its_model_as_soon_as_an_http_request_even_after_a_burst():
+    endpoint = build({}, a=(stub := model()))
+
+    async def turns_to_model(**keywords):
+        passes = len(numbers_in(stub))
+        task = asyncio.create_task(call(endpoint, **keywords))
+        count = 0
+        while len(numbers_in(stub)) == passes:
+            await turns(1)
+            count += 1
+        await task
+        return count
+
+    await asyncio.gather(*[call(endpoint, timeout=60) for _ in range(8)])
+    await asyncio.sleep(0.01)
+    assert await turns_to_model(timeout=60) == await turns_to_model()
 
 
 async def test_a_lone_grpc_call_does_not_wait_for_calls_to_another_model():

@@ -80,22 +80,24 @@ class Endpoint:
         self._groups: dict[Hashable, _Group] = {}  # those that have not started, oldest first
         self._arrivals = 0
         self._is_gathering = False
-        self._linger = Linger(self._start_groups)
+        self._linger = Linger()
 
-    def submit(self, request: Request, reply: Reply, span: Any = None) -> Pending:
+    def submit(
+        self, request: Request, reply: Reply, span: Any = None, seconds: float | None = None
+    ) -> Pending:
         """Serve a request with no task and no future. An invalid one is refused by an exception.
 
-        `reply` may be called before this returns.
+        `reply` may be called before this returns. The caller may have only so many `seconds` left.
         """
-        caller = self._add(request, reply, span)
+        caller = self._add(request, reply, span, seconds)
         if self._groups and not self._is_gathering:
             self._is_gathering = True
             self._loop.call_soon(self._gather, self._arrivals)
         return caller
 
-    async def infer(self, request: Request, span: Any = None) -> Response:
+    async def infer(self, request: Request, span: Any = None, seconds: float | None = None) -> Response:
         answer: asyncio.Future[Response] = self._loop.create_future()
-        caller = self.submit(request, partial(_set_response, answer, request), span)
+        caller = self.submit(request, partial(_set_response, answer, request), span, seconds)
         try:
             return await answer
         finally:
@@ -103,16 +105,12 @@ class Endpoint:
             del answer, caller  # or an error, through its traceback, would keep itself and the request alive
 
     async def infer_lingering(self, request: Request, span: Any, seconds: float | None) -> Response:
-        """`infer` for gRPC, whose calls arrive one at a time and may have so many `seconds` left."""
-        answer: asyncio.Future[Response] = self._loop.create_future()
-        caller = self._add(request, partial(_set_response, answer, request), span, seconds)
+        """`infer` for gRPC, whose calls arrive one at a time."""
         self._linger.call_began()
         try:
-            return await answer
+            return await self.infer(request, span, seconds)
         finally:
             self._linger.call_ended()
-            caller.leave()
-            del answer, caller
 
     async def stream(
         self, request: Request, span: Any = None, seconds: float | None = None
@@ -176,8 +174,6 @@ class Endpoint:
         self._arrivals += 1
         if len(group.callers) == group.capacity:
             del self._groups[key]
-            if self._linger.waiting and not self._groups:
-                self._linger.stop()
             self._start(group)
         return caller
 
@@ -189,19 +185,15 @@ class Endpoint:
         )
         return _Group(options, rows_each, 1 if emit else max(fitting, 1), self._arrivals, [], emit)
 
-    def _gather(self, seen: int) -> None:
+    def _gather(self, seen: int, quiet_turns: int = 0) -> None:
         """Let the loop read more requests, until a turn brings none or a full group's worth has come."""
         oldest = next(iter(self._groups.values()), None)
         has_room = oldest is not None and self._arrivals - oldest.opened < max(self.max_rows, _GROUP_ROWS)
-        if has_room and self._arrivals > seen:
-            self._loop.call_soon(self._gather, self._arrivals)
-        else:
-            self._is_gathering = False
-            self._start_groups()
-
-    def _start_groups(self) -> None:
-        if self._linger.waiting:
-            self._linger.stop()
+        quiet_turns = 0 if self._arrivals > seen else quiet_turns + 1
+        if has_room and (not quiet_turns or self._linger.goes_on(quiet_turns)):
+            self._loop.call_soon(self._gather, self._arrivals, quiet_turns)
+            return
+        self._is_gathering = False
         groups, self._groups = self._groups, {}
         for group in groups.values():
             self._start(group)

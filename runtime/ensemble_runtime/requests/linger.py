@@ -1,48 +1,42 @@
-"""How long an endpoint waits for more gRPC calls before it starts their groups.
+"""Whether an endpoint gives the event loop more turns to bring gRPC calls, before it starts their groups.
 
-grpcio delivers a backlog one call at a time, with turns of the loop in between. Without a wait each would
-travel alone, and a trip through the graph costs far more than a row.
+grpcio delivers a backlog one call at a time, with several turns of the loop in between. Each call would
+travel alone, and a trip through the graph costs far more than a row. No timer is used, and the turns of an
+idle loop take microseconds.
 """
 
 import asyncio
-from collections.abc import Callable
+import math
+import os
 
-_QUIET_SECONDS = 0.002  # uvloop's timers may ring up to 1 ms early
-_LONGEST_SECONDS = 0.01
+_QUIET_TURNS = 32
+_QUIET_SECONDS = 0.002  # for a loop that is busy with other work, and so has long turns
+_YIELD_TURN = 10
 
 
 class Linger:
-    def __init__(self, start_groups: Callable[[], None]) -> None:
-        self._start_groups = start_groups
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._in_flight = 0
-        self.waiting = 0
-        self._expected = 1  # the most calls in flight at this endpoint, since a wait last found no more
-        self._timer: asyncio.TimerHandle | None = None
+        self._overlapped_at = -math.inf
+        self._until = -math.inf
 
     def call_began(self) -> None:
-        """Start the groups if every call that is expected has come, and otherwise wait for more."""
+        """More calls are expected only if this one overlaps another, or has come right after such calls."""
+        now = self._loop.time()
+        if self._in_flight or now - self._overlapped_at < _QUIET_SECONDS:
+            self._until = now + _QUIET_SECONDS
         self._in_flight += 1
-        self.waiting += 1
-        self._expected = max(self._expected, self._in_flight)
-        if self.waiting >= self._expected:
-            self._start_groups()
-        elif self._timer is None:
-            self._wait(0, self._loop.time() + _LONGEST_SECONDS)
 
     def call_ended(self) -> None:
         self._in_flight -= 1
+        if self._in_flight:
+            self._overlapped_at = self._loop.time()
 
-    def stop(self) -> None:
-        """Nothing waits any more."""
-        self.waiting = 0
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-
-    def _wait(self, seen: int, until: float) -> None:
-        if self.waiting > seen and self._loop.time() + _QUIET_SECONDS / 2 < until:
-            self._timer = self._loop.call_later(_QUIET_SECONDS, self._wait, self.waiting, until)
-        else:
-            self._expected = max(self._in_flight, 1)
-            self._start_groups()
+    def goes_on(self, quiet_turns: int) -> bool:
+        """Whether to take another turn, after so many have brought no request."""
+        if quiet_turns >= _QUIET_TURNS or self._loop.time() >= self._until:
+            return False
+        if quiet_turns == _YIELD_TURN:
+            os.sched_yield()  # the thread of grpcio that has the next call may be waiting for this core
+        return True
