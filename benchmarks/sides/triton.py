@@ -24,6 +24,14 @@ def endpoint(config: Config, binary: bool) -> tuple[str, wire.Codec]:
 
 def launch(config: Config, work: Workload, scratch: Path) -> Launch:
     _write_repository(scratch / "models", config, work)
+    command, environment = server(scratch / "models", config["port"])
+    if config.get("malloc"):  # glibc keeps large blocks, instead of faulting them in anew for each request
+        environment.update(MALLOC_MMAP_THRESHOLD_=str(2**28), MALLOC_TRIM_THRESHOLD_=str(2**30))
+    return command, environment
+
+
+def server(repository: Path, port: int) -> tuple[list[str], dict[str, str]]:
+    """The command that serves a model repository, and its environment."""
     (site,) = venv("triton").glob("lib/python*/site-packages")
     root = site / "pytriton/tritonserver"
     # The wheel has a backend stub for each Python version, and leaves the choice to a launcher of its own.
@@ -35,18 +43,15 @@ def launch(config: Config, work: Workload, scratch: Path) -> Launch:
         (root / "bin/tritonserver").chmod(0o755)
     command = [
         f"{root}/bin/tritonserver",
-        f"--model-repository={scratch}/models",
+        f"--model-repository={repository}",
         f"--backend-directory={root}/backends",
         "--backend-config=python,shm-default-byte-size=33554432",
-        *("--http-address=127.0.0.1", f"--http-port={config['port']}", "--http-thread-count=2"),
+        *("--http-address=127.0.0.1", f"--http-port={port}", "--http-thread-count=2"),
         *("--allow-grpc=false", "--allow-metrics=false"),
         *("--exit-timeout-secs=1", "--disable-auto-complete-config"),
     ]
     python = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": f"{sys.base_prefix}/lib"}
-    environment = {**ONE_THREAD, **python, "BENCH_PATH": f"{ROOT}:{site}"}
-    if config.get("malloc"):  # glibc keeps large blocks, instead of faulting them in anew for each request
-        environment.update(MALLOC_MMAP_THRESHOLD_=str(2**28), MALLOC_TRIM_THRESHOLD_=str(2**30))
-    return command, environment
+    return command, {**ONE_THREAD, **python, "BENCH_PATH": f"{ROOT}:{site}"}
 
 
 def _write_repository(root: Path, config: Config, work: Workload) -> None:

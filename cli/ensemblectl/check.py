@@ -20,9 +20,9 @@ def check(files: tuple[Path, ...], cluster: bool) -> None:
     image; the rules of the operator and of the API server are applied instead.
     """
     from ensemble_runtime.spec.manifest import read_manifest
-    from ensemblectl.checks.models import config_map_problems, file_problems, stub_problems
+    from ensemblectl.checks.models import code_problems, config_map_problems, file_problems
 
-    checks = [config_map_problems, stub_problems]
+    checks = [config_map_problems, code_problems]
     if cluster:
         from ensemblectl.checks.cluster import cluster_problems
 

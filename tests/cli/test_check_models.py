@@ -5,7 +5,6 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from ensemble_runtime.spec.stubs import unwritten
 from ensemblectl.main import main
 from tests.serving import python_model, service
 
@@ -66,20 +65,3 @@ def test_a_file_uri_is_on_this_machine_unless_the_check_is_for_a_cluster(check, 
     absent = {"name": "a", "uri": f"file://{tmp_path}/other.onnx"}
     assert "check with --cluster" in check(absent).stderr
     assert check(absent, "--cluster").exit_code == 0
-
-
-@pytest.mark.parametrize(
-    ("source", "is_stub"),
-    [
-        ("def f(x): raise NotImplementedError", True),
-        ("async def f(x):\n 'To do.'\n raise NotImplementedError()", True),
-        ("class f:\n def __call__(self, x): raise NotImplementedError('port it')", True),
-        ("def f(x):\n if x.ndim > 2: raise NotImplementedError\n return x", False),
-        ("def f(x): raise NotImplementedError\ndef f(x): return x", False),
-        ("def f(x): raise NotImplementedError\nfrom numpy import abs as f", False),
-        ("@functools.singledispatch\ndef f(x): raise NotImplementedError", False),
-        ("class Base:\n def forward(self, x): raise NotImplementedError\nclass f(Base): pass", False),
-    ],
-)
-def test_only_an_entrypoint_that_can_never_answer_is_a_stub(source, is_stub):
-    assert bool(unwritten(source, "f")) == is_stub

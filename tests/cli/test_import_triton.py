@@ -1,4 +1,6 @@
+import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from ensemblectl.main import main
-from tests.serving import ensemblectl, serve
+from tests.serving import serve, service
 
 ENSEMBLE = """
 name: "ensemble_model"
@@ -86,12 +88,12 @@ def cli(*words):
 
 
 def imported(root, *words):
-    """The services and the notes. Whatever is printed must pass `check`, unless it is left to port."""
+    """The services and the notes. Whatever is printed must pass `check`, unless a file is missing."""
     result = cli("import-triton", root, *words)
     assert result.exit_code == 0, result.output
     (manifest := root.parent / "service.yaml").write_text(result.stdout)
     checked = cli("check", manifest)
-    assert checked.exit_code == ("TO PORT" in result.stderr), checked.output
+    assert checked.exit_code == ("model.onnx does not exist" in result.stderr), checked.output
     return {s["metadata"]["name"]: s["spec"] for s in yaml.safe_load_all(result.stdout)}, result.stderr
 
 
@@ -122,14 +124,15 @@ def test_a_three_step_repository_gives_the_answers_of_the_plain_models(root):
     onnx.save(net, root / "net/10/model.onnx")
 
     _, notes = imported(root)
-    assert (
-        notes
-        == "note: ensemble_model: callers must now ask for 'ensemble-model', since a name is a DNS label\n"
-    )
+    assert not notes
     raw = np.random.default_rng(1).uniform(0, 255, (20, 4)).astype(np.float32)
     probs, best = Post()(Pre()(torch.from_numpy(raw)) @ torch.from_numpy(WEIGHTS))
     with serve(root.parent / "service.yaml") as served:
-        outputs = served.infer({"RAW": raw})
+        outputs = served.infer({"RAW": raw}, model="ensemble_model")
+        assert served.call({"raw": raw}, model="Preprocess").model == "Preprocess"
+        assert served.metric("ensemble_requests_total", model="preprocess", outcome="ok") == 1
+        statistics = served.http.get(f"{served.url}/v2/models/ensemble_model/stats").json()
+        assert statistics["model_stats"][0]["inference_stats"]["success"]["count"] == 1
         assert served.http.get(served.model_url).json()["outputs"][0]["labels"] == ["no", "y", "1e3"]
     np.testing.assert_allclose(outputs["y"], probs, atol=1e-6)
     assert outputs["BEST"].tolist() == best[:, None].tolist()
@@ -171,7 +174,6 @@ def test_a_step_may_pin_a_version_and_uri_says_where_pods_find_it(root):
     [
         "response_cache { enable: true }",
         "optimization { cuda { graphs: true } }",
-        "model_transaction_policy { decoupled: true }",
         'parameters { key: "threads" value { string_value: "2\\nkind: x" } }',
         'model_warmup { name: "w" batch_size: 1 }',
     ],
@@ -191,27 +193,96 @@ def test_parts_of_translated_sections_are_named_too(root):
     assert "dynamic_batching { preserve_ordering: true }" in notes
 
 
-def test_a_stateful_model_is_never_batched(root):
-    net, notes = net_with(root, "sequence_batching {}", NET.partition("dynamic_batching")[0])
-    assert net["inputs"][0]["shape"] == ["rows", 4]
-    assert "not translated: sequence_batching" in notes
+CALLS_ANOTHER = "pb.InferenceRequest(model_name='a', requested_output_names=[], inputs=[]).exec()"
 
 
 @pytest.mark.parametrize(
-    ("backend", "told"), [("python", "execute() of words/1/model.py"), ("tensorrt", "to ONNX")]
+    ("config", "files", "told", "can_be_remote"),
+    [
+        ('platform: "tensorrt_plan"', {}, "the TensorRT backend", True),
+        ("", {"model.plan": ""}, "the TensorRT backend", True),
+        ('backend: "vllm"', {"model.py": ""}, "the vllm backend", True),
+        ('backend: "pytorch"', {"model.py": ""}, "the Python runtime of the pytorch backend", True),
+        ("", {"model.py": CALLS_ANOTHER}, "calls other models", True),
+        ("", {"model.py": "from .calls import ask", "calls.py": CALLS_ANOTHER}, "calls other models", True),
+        ("sequence_batching {}", {"model.onnx": ""}, "sequence model", False),
+        ("model_transaction_policy { decoupled: true }", {"model.py": ""}, "decoupled", False),
+        ("", {"model.py": "request.get_response_sender().send(response)"}, "response sender", False),
+        ("", {"model.py": "json.loads(request.parameters())"}, "a request's parameters", False),
+    ],
 )
-def test_a_model_that_cannot_run_as_it_is_gets_its_signature_and_what_to_port(root, backend, told):
-    tensors = 'input { name: "TEXT" data_type: TYPE_STRING dims: -1 } '
-    tensors += 'output { name: "n" data_type: TYPE_INT32 dims: 1 }'
-    add(root, "words", f'backend: "{backend}" {tensors}', "model.py" if backend == "python" else "model.plan")
+def test_a_model_that_cannot_run_here_is_refused_by_name(root, config, files, told, can_be_remote):
+    add(root, "odd_one", config)
+    for name, text in files.items():
+        (root / "odd_one/1" / name).write_text(text)
+    result = cli("import-triton", root)
+    assert result.exit_code == 1
+    assert all(words in result.stderr for words in ("model 'odd_one'", told, "`remote` step"))
+    assert [service["metadata"]["name"] for service in yaml.safe_load_all(result.stdout)] == [
+        "ensemble-model"
+    ]
+    assert cli("import-triton", root, "--remote", "http://triton:8000").exit_code == (not can_be_remote)
+
+
+def test_a_member_that_cannot_run_here_becomes_a_remote_step(root):
+    (root / "net/config.pbtxt").write_text(NET.replace("onnxruntime_onnx", "tensorrt_plan"))
+    assert "ensemble_model is not imported: model 'net'" in cli("import-triton", root).stderr
+    services, notes = imported(root, "--remote", "http://triton:8000")
+    assert services["ensemble-model"]["steps"][1] == {
+        "name": "net",
+        "remote": {"url": "http://triton:8000", "model": "net"},
+        "inputs": {"features": "preprocess.OUTPUT__0"},
+    }
+    assert notes == "note: net: it is called on Triton, because it needs the TensorRT backend\n"
+
+
+def test_a_python_model_is_its_folder_and_code_that_it_never_imports_does_not_count(root):
+    environment = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "env.tar.gz" } }'
+    add(root, "words", f"{environment} instance_group {{ count: 2 }}", versions=(1, 3))
+    (root / "words/3/model.py").write_text("def execute(r: pb.InferenceRequest): net.parameters()")
+    (root / "words/3/unused.py").write_text(CALLS_ANOTHER)
+    services, notes = imported(root, "--uri", "s3://bucket")
+    assert services["words"]["models"] == [
+        {
+            "name": "words",
+            "uri": "s3://bucket/words",
+            "format": "triton",
+            "options": {"version": 3},
+            "replicas": 2,
+        }
+    ]
+    assert notes == "note: words: its packed environment is not used; list its packages in `requirements`\n"
+
+
+def test_a_model_with_no_version_folder_is_a_note(root):
+    shutil.rmtree(root / "net")
+    (root / "net").mkdir()
+    (root / "net/config.pbtxt").write_text(NET)
     services, notes = imported(root)
-    (words,) = services["words"]["models"]
-    assert words["inputs"] == [{"name": "TEXT", "datatype": "BYTES", "shape": [-1]}]
-    assert told in words["code"]
-    assert "words: TO PORT" in notes
-    assert told in cli("check", root.parent / "service.yaml").stderr
-    ran = ensemblectl("run", root.parent / "service.yaml", "--name", "words", "--port", 0)
-    assert ran.returncode == 1 and "every request would fail" in ran.stderr and told in ran.stderr
+    assert services["ensemble-model"]["models"][1]["uri"] == str(root / "net/1/model.onnx")
+    assert "net: there is no folder for version 1" in notes
+
+
+def test_no_model_takes_the_triton_name_of_another(root):
+    (root / "net").rename(root / "post-process")
+    (root / "ensemble_model/config.pbtxt").write_text(ENSEMBLE.replace('"net"', '"post-process"'))
+    (root / "Preprocess").rename(root / "Post-Process")
+    config = root / "ensemble_model/config.pbtxt"
+    config.write_text(config.read_text().replace('"Preprocess"', '"Post-Process"'))
+    spec = imported(root)[0]["ensemble-model"]
+    folders = {model["name"]: Path(model["uri"]).parts[-3] for model in spec["models"] if "uri" in model}
+    for name in ("Post-Process", "post-process", "post_process"):
+        assert folders[spec["aliases"].get(name, name)] == name
+
+
+@pytest.mark.parametrize(
+    ("aliases", "told"),
+    [({"a/b": "test"}, "letters, digits"), ({"test": "test"}, "is taken"), ({"a_b": "a"}, "`expose`")],
+)
+def test_an_alias_must_be_a_free_name_for_something_that_is_served(tmp_path, aliases, told):
+    manifest = service({"aliases": aliases, "models": [{"name": "a", "uri": "pvc://claim/a.onnx"}]})
+    (tmp_path / "m.yaml").write_text(yaml.safe_dump(manifest))
+    assert told in cli("check", tmp_path / "m.yaml").stderr
 
 
 def test_an_onnx_model_needs_no_configuration(root):
@@ -245,7 +316,6 @@ def test_an_ensemble_within_an_ensemble_is_flattened_and_shares_its_models(root)
             'config.pbtxt:4:1 : Message type "inference.ModelConfig" has no field',
         ),
         ('model_name: "net"', 'model_name: "nett"', "has no model 'nett'"),
-        ('"net" model_version: -1', '"net" model_version: 3', "no folder for version 3"),
         ('model_name: "net"', 'model_name: "ensemble_model"', "calls itself"),
         ('key: "raw" value: "RAW"', 'key: "raw" value: "ROW"', "gives the tensor 'ROW'"),
         ('key: "raw" value: "RAW"', 'key: "raw" value: "logits"', "form a cycle"),

@@ -181,6 +181,7 @@ spec:
                       - keras
                       - huggingface
                       - python
+                      - triton
                       - sklearn
                       - xgboost
                       - lightgbm
@@ -619,6 +620,15 @@ spec:
                 additionalProperties:
                   maxLength: 192
                   minLength: 1
+                  type: string
+              aliases:
+                maxProperties: 128
+                type: object
+                description: More names to answer under, which need not be DNS labels. Each maps to the service's
+                  name, or to that of a model with `expose`.
+                additionalProperties:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                   type: string
               timeout:
                 maxLength: 32

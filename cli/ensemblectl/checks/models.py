@@ -6,7 +6,6 @@ from pathlib import Path
 from ensemble_runtime.spec.manifest import ServiceDocument
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.problems import Location, Problem, choices
-from ensemble_runtime.spec.stubs import unwritten
 
 
 def file_problems(document: ServiceDocument) -> Iterator[Problem]:
@@ -31,13 +30,11 @@ def config_map_problems(document: ServiceDocument) -> Iterator[Problem]:
             yield from _entrypoint_problems(at, model, keys)
 
 
-def stub_problems(document: ServiceDocument) -> Iterator[Problem]:
+def code_problems(document: ServiceDocument) -> Iterator[Problem]:
     for at, model in _models(document):
         file, _, name = (model.entrypoint or "predict").rpartition(":")
         if file and not model.uri:
             yield Problem((*at, "entrypoint"), f"there is no `uri` to find {file!r} in; write only {name!r}")
-        elif model.code and not file and (message := unwritten(model.code, name)):
-            yield Problem((*at, "code"), message)
 
 
 def _models(document: ServiceDocument) -> list[tuple[Location, Model]]:

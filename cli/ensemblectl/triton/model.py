@@ -9,22 +9,18 @@ from collections.abc import Iterator, MutableSequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-import click
 from google.protobuf import text_format
 
-from ensemble_runtime.protocol.schema import message
-from ensemblectl.triton.repository import ModelRepository, read
+from ensemble_runtime.models.triton_repository.folder import (
+    datatype_of,
+    read_labels,
+    served_versions,
+    versions_in,
+)
+from ensemble_runtime.models.triton_repository.support import BACKENDS, backend_of, model_file
+from ensemblectl.triton.repository import ModelRepository
 
 Fields: TypeAlias = dict[str, Any]
-
-# By backend: our format, and the file's usual name.
-_RUNNABLE = {"onnxruntime": ("onnx", "model.onnx"), "pytorch": ("torchscript", "model.pt")}
-_DATATYPES = message("ModelInput").DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
-_TO_PORT = """\
-def predict(**inputs):
-    # Each input is a NumPy array{batch}. Return a dict of the outputs.
-    raise NotImplementedError({advice!r})
-"""
 
 
 class Translated(NamedTuple):
@@ -46,82 +42,81 @@ def leftovers(name: str, config: Any) -> Iterator[str]:
             for item in value:
                 if any(own.name != "name" for own, _ in item.ListFields()):
                     yield f"{name}: not translated: {field.name} {{ {_line(item)} }}"
-        elif field.name == "sequence_batching":
-            yield f"{name}: not translated: sequence_batching. Pass the state in and out as tensors"
         elif field.name not in ("name", "dynamic_batching") or (field.name != "name" and value.ListFields()):
             yield f"{name}: not translated: {_line(type(config)(**{field.name: value}))}"
 
 
 def version_of(repository: ModelRepository, name: str, asked: int, notes: list[str]) -> Path:
-    """The folder of the version that a step asks for, or else of the newest that Triton would serve."""
-    policy = repository.config(name).version_policy
-    found = repository.versions(name)
-    served = sorted(found)
-    if policy.HasField("specific"):
-        served = [version for version in served if version in policy.specific.versions]
-    elif not policy.HasField("all"):
-        served = served[-(policy.latest.num_versions or 1) :]
-    if not served or (asked > 0 and asked not in found):
-        wanted = f"version {asked}" if asked > 0 else "a version that its policy allows"
-        raise click.ClickException(f"{repository.folder / name} has no folder for {wanted}")
-    version = asked if asked in found else served[-1]
-    if served != [version]:
-        notes.append(
-            f"{name}: version {version} is imported; Triton would serve {', '.join(map(str, served))}"
-        )
-    return found[version]
+    """The folder of the version that a step asks for, or else of the newest that Triton would serve.
+
+    It need not exist, since weights are often kept out of a repository's source control.
+    """
+    config = repository.config(name)
+    found = versions_in(repository.folder / name)
+    served = served_versions(config, found)
+    version = asked if asked > 0 else max(served or config.version_policy.specific.versions or [1])
+    if version not in found:
+        notes.append(f"{name}: there is no folder for version {version}")
+    elif served != [version]:
+        numbers = ", ".join(map(str, served)) or "none"
+        notes.append(f"{name}: version {version} is imported; Triton would serve {numbers}")
+    return found.get(version, repository.folder / name / str(version))
 
 
 def translate_model(repository: ModelRepository, version: Path, label: str, notes: list[str]) -> Translated:
+    """For a model whose backend runs here."""
     name = version.parent.name
     config = repository.config(name)
-    config.ClearField("version_policy")
+    entry: Fields = {"name": label, **_source(repository, version, config, notes)}
+    is_python = entry["format"] == "triton"
+    if is_python:
+        _leave_to_the_pod(name, config, notes)
     most = take(config, "max_batch_size")
-    # Rows of a stateful model are not independent, so they do not get the name that promises it.
-    rows = [] if not most else ["rows"] if config.HasField("sequence_batching") else ["batch"]
-    entry: Fields = {"name": label, **_source(repository, version, config, bool(most), notes)}
     outside = {}
     for role, tensors in (("inputs", config.input), ("outputs", config.output)):
-        for tensor in _in_order(tensors) if entry.get("format") == "torchscript" else tensors:
-            own, seen = _tensor(tensor, rows, version.parent, notes)
+        for tensor in _in_order(tensors) if entry["format"] == "torchscript" else tensors:
+            own, seen = _tensor(tensor, ["batch"] if most else [], version.parent, notes)
             entry.setdefault(role, []).append(own)
             if own is not seen:
                 outside[role, tensor.name] = seen
     if most:
         entry["batching"] = {"maxBatchSize": most, **_batching(config, most)}
-    entry |= _instances(name, config, "code" in entry, notes)
+    entry |= _instances(name, config, is_python, notes)
     notes += leftovers(name, config)
     return Translated(entry, outside)
 
 
-def _source(
-    repository: ModelRepository, version: Path, config: Any, batched: bool, notes: list[str]
-) -> Fields:
-    name = version.parent.name
-    file = take(config, "default_model_filename")
-    platform = take(config, "platform")
-    backend = take(config, "backend")
-    usual = {**{own: backend for backend, (_, own) in _RUNNABLE.items()}, "model.py": "python"}
-    present = next((kind for own, kind in usual.items() if (version / own).exists()), "unknown")
-    backend = backend or platform.partition("_")[0] or present
-    if backend in _RUNNABLE and not (present == "python" and not file):
-        kind = _RUNNABLE[backend][0]
-        path = version / (file or _RUNNABLE[backend][1])
-        if not path.exists():
-            notes.append(f"{name}: {path} does not exist; put the model there")
-        # An ONNX graph may keep its weights in files beside it, which a download must then bring along.
-        if kind == "onnx" and list(version.glob("*.onnx")) == [path] and len(list(version.iterdir())) > 1:
-            path = version
-        return {"uri": repository.uri(path), "format": kind}
-    if "python" in (backend, present):
-        source = (version / (file or "model.py")).relative_to(repository.folder)
-        advice = f"port execute() of {source} to predict(), in this model's `code`"
-    else:
-        advice = f"there is no {backend} backend; export the model to ONNX, and replace `code` with its `uri`"
-    notes.append(f"{name}: TO PORT: {advice}")
-    return {
-        "code": _TO_PORT.format(batch=" with the rows of a whole batch" if batched else "", advice=advice)
-    }
+def _source(repository: ModelRepository, version: Path, config: Any, notes: list[str]) -> Fields:
+    kind = BACKENDS[backend_of(config, version)].format
+    path = model_file(config, version)
+    for field in (
+        "backend",
+        "platform",
+        "default_model_filename",
+        "version_policy",
+        "model_transaction_policy",
+    ):
+        config.ClearField(field)
+    if not path.exists():
+        notes.append(f"{version.parent.name}: {path} does not exist; put the model there")
+    if kind == "triton":
+        return {
+            "uri": repository.uri(version.parent),
+            "format": kind,
+            "options": {"version": int(version.name)},
+        }
+    # An ONNX graph may keep its weights in files beside it, which a download must then bring along.
+    if kind == "onnx" and list(version.glob("*.onnx")) == [path] and len(list(version.iterdir())) > 1:
+        path = version
+    return {"uri": repository.uri(path), "format": kind}
+
+
+def _leave_to_the_pod(name: str, config: Any, notes: list[str]) -> None:
+    """The `triton` format reads config.pbtxt itself."""
+    if "EXECUTION_ENV_PATH" in config.parameters:
+        notes.append(f"{name}: its packed environment is not used; list its packages in `requirements`")
+    for field in ("input", "output", "parameters"):
+        config.ClearField(field)
 
 
 def _in_order(tensors: Any) -> list[Any]:
@@ -135,16 +130,15 @@ def _in_order(tensors: Any) -> list[Any]:
 
 def _tensor(tensor: Any, rows: list[str], folder: Path, notes: list[str]) -> tuple[Fields, Fields]:
     """As the model sees it, and as its callers do."""
-    if (datatype := take(tensor, "data_type")) not in range(1, len(_DATATYPES)):
-        raise click.ClickException(f"{folder / 'config.pbtxt'}: tensor {tensor.name!r} needs a data_type")
-    datatype = _DATATYPES[datatype].name.removeprefix("TYPE_").replace("STRING", "BYTES")
+    datatype = datatype_of(folder, tensor)
+    tensor.ClearField("data_type")
     own = seen = {"name": tensor.name, "datatype": datatype, "shape": [*rows, *take(tensor, "dims")]}
     if tensor.HasField("reshape"):
         own = {**seen, "shape": [*rows, *take(tensor, "reshape").shape]}
     if hasattr(tensor, "format"):
         tensor.ClearField("format")  # only a hint to clients; the shape says the same
     elif tensor.label_filename:
-        labels = read(folder / tensor.label_filename).rstrip().split("\n")
+        labels = read_labels(folder, tensor)
         if seen["shape"][-1:] in ([-1], [len(labels)]):
             seen["labels"] = labels
         else:

@@ -4,10 +4,11 @@ import graphlib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import click
-
+from ensemble_runtime.errors import LoadError
+from ensemble_runtime.models.triton_repository.support import Unsupported, unsupported
+from ensemble_runtime.spec.fields import ALIAS_PATTERN
 from ensemble_runtime.spec.service import API_VERSION, KIND, REQUEST, ROUTER
 from ensemblectl.triton.model import Fields, Translated, leftovers, translate_model, version_of
 from ensemblectl.triton.repository import ModelRepository
@@ -22,12 +23,25 @@ def predict(tensor):
 """
 
 
-def translate(repository: ModelRepository, names: Sequence[str]) -> list[tuple[Fields, list[str]]]:
-    """A manifest for each name, with what its reader must be told."""
+class Imported(NamedTuple):
+    manifest: Fields | None  # None if it cannot be imported
+    notes: list[str]  # what its reader must be told, or why it cannot be
+
+
+def translate(repository: ModelRepository, names: Sequence[str], remote: str | None) -> Iterator[Imported]:
+    """A service for each name. `remote` is the Triton server that keeps the models which cannot run here."""
     labels: list[str] = []
     for name in names:
-        labels.append(_label(name, labels))
-    return [_Service(repository, label).of(name) for name, label in zip(names, labels, strict=True)]
+        labels.append(_label(name, [*labels, *_other_names(repository, name)]))
+        try:
+            yield _Service(repository, labels[-1], remote).of(name)
+        except LoadError as error:
+            yield Imported(None, [f"{name} is not imported: {error}"])
+
+
+def _other_names(repository: ModelRepository, name: str) -> list[str]:
+    """A model must not be given another's Triton name, or it would answer that one's callers."""
+    return [other for other in repository.names if other != name]
 
 
 def _label(name: str, taken: Collection[str]) -> str:
@@ -39,41 +53,57 @@ def _label(name: str, taken: Collection[str]) -> str:
 
 
 class _Service:
-    def __init__(self, repository: ModelRepository, label: str) -> None:
+    def __init__(self, repository: ModelRepository, label: str, remote: str | None) -> None:
         self._repository = repository
         self._label = label
+        self._remote = remote
+        self._aliases: dict[str, str] = {}
+        self._refusals: list[str] = []
         self._translated: dict[Path, Translated] = {}  # by the folder of a version
         self._models: list[Fields] = []
         self._steps: list[Fields] = []
         self._notes: list[str] = []
         self._within: list[str] = []  # the ensembles being flattened
 
-    def of(self, name: str) -> tuple[Fields, list[str]]:
+    def of(self, name: str) -> Imported:
         config = self._repository.config(name)
-        if name != self._label:
-            self._notes.append(
-                f"{name}: callers must now ask for {self._label!r}, since a name is a DNS label"
-            )
+        self._answer_as(name, self._label)
         outputs = self._call(name, -1, {t.name: f"{REQUEST}.{t.name}" for t in config.input})
-        spec: Fields = {"models": self._models}
-        if config.HasField("ensemble_scheduling") or len(self._steps) > 1:
+        if self._refusals:
+            return Imported(None, [f"{name} is not imported: {why}" for why in self._refusals])
+        spec: Fields = {"aliases": self._aliases, "models": self._models}
+        if config.HasField("ensemble_scheduling") or len(self._steps) > 1 or not self._models:
             spec["steps"] = self._steps
-            if config.output:
-                spec["outputs"] = {tensor.name: outputs(tensor.name) for tensor in config.output}
+            spec["outputs"] = {tensor.name: outputs(tensor.name) for tensor in config.output}
+        spec = {field: value for field, value in spec.items() if value}
         manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": self._label}, "spec": spec}
-        return manifest, list(dict.fromkeys(self._notes))
+        return Imported(manifest, list(dict.fromkeys(self._notes)))
+
+    def _answer_as(self, name: str, label: str) -> None:
+        """Keep a Triton name working. Of a model's several versions, the first that is met gets it."""
+        if name == label or name in self._taken():
+            return
+        if re.fullmatch(ALIAS_PATTERN, name) and name != "stats":
+            self._aliases.setdefault(name, label)
+        else:
+            self._notes.append(f"{name}: callers must now ask for {label!r}")
 
     def _call(self, name: str, version: int, inputs: Mapping[str, str]) -> _Outputs:
         """Add the steps that compute a model from these references."""
         config = self._repository.config(name)
         if config.HasField("ensemble_scheduling"):
             return self._flatten(name, config, inputs)
-        folder = version_of(self._repository, name, version, self._notes)
+        notes: list[str] = []
+        folder = version_of(self._repository, name, version, notes)
+        if problem := unsupported(config, folder):
+            return self._call_triton(name, version, inputs, problem)
+        self._notes += notes
         if folder not in self._translated:
-            label = _label(name, self._taken())
+            label = _label(name, [*self._taken(), *_other_names(self._repository, name)])
             self._translated[folder] = translate_model(self._repository, folder, label, self._notes)
-            # As under Triton, a member also answers by itself.
-            self._translated[folder].entry.update({"expose": True} if self._within else {})
+            if self._within:  # as under Triton, a member also answers by itself
+                self._translated[folder].entry["expose"] = True
+                self._answer_as(name, label)
             self._models.append(self._translated[folder].entry)
         entry, outside = self._translated[folder]
         own = {
@@ -85,24 +115,35 @@ class _Service:
             else source
             for tensor, source in inputs.items()
         }
-        step = self._step(entry["name"], wires)
+        step = self._step(entry["name"], {"model": entry["name"]}, wires)
         return lambda tensor: (
             self._reshape(entry, own[key], outside[key], f"{step}.{tensor}")
             if (key := ("outputs", tensor)) in outside
             else f"{step}.{tensor}"
         )
 
+    def _call_triton(
+        self, name: str, version: int, inputs: Mapping[str, str], problem: Unsupported
+    ) -> _Outputs:
+        """Add a `remote` step for a model that cannot run here. Without `--remote` the service is refused."""
+        if self._remote and problem.can_be_remote:
+            pinned = f", and not as version {version} but as its newest" if version > 0 else ""
+            self._notes.append(f"{name}: it is called on Triton{pinned}, because {problem.cause}")
+        else:
+            option = ", which `--remote URL` writes" if problem.can_be_remote else ""
+            self._refusals.append(f"model {name!r}: {problem}{option}")
+        step = self._step(name, {"remote": {"url": self._remote, "model": name}}, inputs)
+        return lambda tensor: f"{step}.{tensor}"
+
     def _flatten(self, name: str, config: Any, inputs: Mapping[str, str]) -> _Outputs:
         if name in self._within:
-            raise click.ClickException(
-                f"ensemble {name!r} calls itself: {' -> '.join([*self._within, name])}"
-            )
+            raise LoadError(f"ensemble {name!r} calls itself: {' -> '.join([*self._within, name])}")
         self._within.append(name)
         known = dict(inputs)
 
         def reference(tensor: str) -> str:
             if tensor not in known:
-                raise click.ClickException(f"ensemble {name!r}: no input or step gives the tensor {tensor!r}")
+                raise LoadError(f"ensemble {name!r}: no input or step gives the tensor {tensor!r}")
             return known[tensor]
 
         for step in _in_order(name, config.ensemble_scheduling.step):
@@ -113,11 +154,11 @@ class _Service:
         self._notes += leftovers(name, _rest_of(config))
         return reference
 
-    def _step(self, model: str, inputs: Mapping[str, str]) -> str:
+    def _step(self, model: str, called: Fields, inputs: Mapping[str, str]) -> str:
         if len(self._steps) >= _MOST_STEPS:
-            raise click.ClickException(f"{self._label} would have more than the limit of {_MOST_STEPS} steps")
+            raise LoadError(f"{self._label} would have more than the limit of {_MOST_STEPS} steps")
         name = _label(model, [step["name"] for step in self._steps])
-        self._steps.append({"name": name, "model": model, **({"inputs": inputs} if inputs else {})})
+        self._steps.append({"name": name, **called, **({"inputs": inputs} if inputs else {})})
         return name
 
     def _reshape(self, model: Fields, source: Fields, target: Fields, reference: str) -> str:
@@ -133,7 +174,7 @@ class _Service:
                 "outputs": [{**target, "name": "tensor"}],
             }
         )
-        return f"{self._step(label, {'tensor': reference})}.tensor"
+        return f"{self._step(label, {'model': label}, {'tensor': reference})}.tensor"
 
     def _taken(self) -> list[str]:
         return [*(model["name"] for model in self._models), *([self._label] if self._within else [])]
@@ -145,7 +186,7 @@ def _in_order(name: str, steps: Sequence[Any]) -> Iterator[Any]:
     try:
         return (steps[index] for index in list(graphlib.TopologicalSorter(reads).static_order()))
     except graphlib.CycleError:
-        raise click.ClickException(f"the steps of ensemble {name!r} form a cycle") from None
+        raise LoadError(f"the steps of ensemble {name!r} form a cycle") from None
 
 
 def _rest_of(config: Any) -> Any:

@@ -44,11 +44,12 @@ class Batcher:
         """`linked` says that `inner` is in other pods, each with a queue of its own."""
         self.name = name
         self.signature = inner.signature
+        self._signature = inner.signature  # of what is queued, which differs in `whole_requests.py`
         self.policy = policy
-        self.max_rows = inner.max_rows if self.signature.batched else 1
+        self.max_rows = inner.max_rows if self._signature.batched else 1
         self._inner = inner
         self._loop = asyncio.get_running_loop()
-        self._queue: Queue[Entry] = Queue(policy if self.signature.batched else Policy(), self.max_rows)
+        self._queue: Queue[Entry] = Queue(policy if self._signature.batched else Policy(), self.max_rows)
         self._flow = Flow(inner, policy, self._queue, linked)
         self._pass_cost = PassCost()
         self._retries: deque[Batch] = deque()  # these go before the queue
@@ -76,13 +77,13 @@ class Batcher:
 
         `inputs` are stacked. For a batched model, those without `batch` must be equal for all requests.
         """
-        layout = rows.layout_of(self.signature, rows.of_request(inputs, 0))
+        layout = rows.layout_of(self._signature, rows.of_request(inputs, 0))
         admitted, refusal = self.admit(count, layout.rows, call.priority, call.deadline - self._loop.time())
         if refusal:
             self._loop.call_soon(deliver, range(admitted, count), refusal)
             inputs = {name: array[: max(admitted, 1)] for name, array in inputs.items()}
-        if self.signature.batched:
-            inputs = rows.unstack(self.signature.inputs, inputs)
+        if self._signature.batched:
+            inputs = rows.unstack(self._signature.inputs, inputs)
         entry = self._entry(inputs, layout, admitted, call, deliver)
         self._enqueue(entry)
         self._dispatch_soon()
@@ -93,7 +94,7 @@ class Batcher:
 
         A batch that fails is halved here, beside the model, because crossing a link costs more than a pass.
         """
-        layout = rows.layout_of(self.signature, inputs)
+        layout = rows.layout_of(self._signature, inputs)
         if not 1 <= call.requests <= max(layout.rows, 1) or layout.rows % call.requests:
             raise InvalidError(f"{call.requests} requests cannot have equal shares of {layout.rows} rows")
         if not call.suspect:  # a second try has been admitted already
@@ -112,12 +113,12 @@ class Batcher:
             if started.done() and not started.exception():  # a short pass, which ran on the spot
                 call.seconds = own.seconds
                 return started
-        if not self.signature.batched:
+        if not self._signature.batched:
             inputs = rows.stack((), inputs, 1)
         elif call.requests > 1:
             layout = layout._replace(rows=layout.rows // call.requests)
         answer: Answer = self._loop.create_future()
-        collector = Collector(self.signature.outputs, call, answer)
+        collector = Collector(self._signature.outputs, call, answer)
         entry = self._entry(inputs, layout, call.requests, call, collector.deliver)
         answer.add_done_callback(lambda _: self.drop(entry, range(call.requests)))
         if started:
@@ -171,7 +172,7 @@ class Batcher:
                 entry.span = tracing.child(f"queue {self.name}", entry.call.span)
             self._queue.add(entry)
         elif count := len(entry.unanswered):
-            types = self.signature.outputs
+            types = self._signature.outputs
             outputs = rows.stack(types, rows.empty(types, entry.layout.sizes), count)
             self._loop.call_soon(self._answer, entry, range(count), outputs)
 
@@ -229,7 +230,7 @@ class Batcher:
         if not batch.parts:
             return
         try:
-            inputs = batch.prepare(self.name, self.signature)
+            inputs = batch.prepare(self.name, self._signature)
         except Exception as error:
             self._retry(batch, as_serving_error(error))
             return
@@ -267,13 +268,13 @@ class Batcher:
             self._fail(batch, ModelError("the model's work was cancelled"))
             return
         try:
-            results = list(batch.results(self.signature, answer.result()))
+            results = list(batch.results(self._signature, answer.result()))
         except Exception as error:
             self._retry(batch, as_serving_error(error))
             return
         self._flow.record_batch(seconds, batch.rows, batch.backlog, batch.in_flight)
         if batch.padded:
-            positions, padding = batch.positions(self.signature)
+            positions, padding = batch.positions(self._signature)
             # A router has counted the positions that it sent.
             metrics.ELEMENTS.labels(self.name).inc(padding if self.policy.is_second_queue else positions)
             metrics.PADDING.labels(self.name).inc(padding)
@@ -290,7 +291,7 @@ class Batcher:
                 self._run_whole(part, error)
         elif is_caused_by_rows(error) and (halves := batch.halves()):
             self._retries += halves
-        elif isinstance(error, LostReplicaError) and self.signature.batched and not batch.suspect:
+        elif isinstance(error, LostReplicaError) and self._signature.batched and not batch.suspect:
             # Any of them may have ended the replica, so each gets its one retry alone.
             alone = [request for part in batch.parts for request in part.divided(1)]
             self._retries += [Batch([part], is_retry=True, suspect=True) for part in alone]

@@ -24,6 +24,7 @@ class Policy(NamedTuple):
     preferred: tuple[int, ...] = ()
     max_queued_rows: int = 1_000_000
     is_second_queue: bool = False  # in a model's pod, where routers have merged and padded the calls already
+    slices: bool = True  # if not, a batch ends before a request that does not fit, unless that is its first
 
 
 @dataclass(slots=True, eq=False)
@@ -106,12 +107,14 @@ class Queue(Generic[W]):
             growth = FURTHER_GROWTH if self._policy.is_second_queue else MOST_GROWTH
             line = similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead, growth)
         size = min(room, self.max_rows)
-        batch = []
+        batch: list[tuple[W, int, int]] = []
         for call in line:
             stop = min(call.rows, call.taken + room)
-            if not cuts and call.request_rows <= size and (extra := stop % call.request_rows):
+            stays_whole = not self._policy.slices or (not cuts and call.request_rows <= size)
+            if stays_whole and (extra := stop % call.request_rows):
                 if stop - extra > call.taken:
                     batch.append((call, call.taken, stop - extra))
+                batch = batch or [(call, call.taken, call.taken + call.request_rows)]
                 break
             batch.append((call, call.taken, stop))
             room -= stop - call.taken

@@ -31,6 +31,7 @@ class Offer(msgspec.Struct, frozen=True):
     signature: Signature
     max_rows: int
     instances: int = msgspec.field(name="passes")
+    calls_per_pass: int = 1  # more for a model that takes whole requests, which a router sends one by one
 
 
 class Hello(_Message):

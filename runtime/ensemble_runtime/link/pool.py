@@ -146,7 +146,8 @@ class LinkedModel:
     @property
     def max_in_flight(self) -> int:
         """Two for each instance, so that its next batch crosses the network while it computes."""
-        return 2 * self._offer.instances * max(1, len(self._pool.active)) + self._isolation.retried_slices
+        calls = self._offer.instances * self._offer.calls_per_pass
+        return 2 * calls * max(1, len(self._pool.active)) + self._isolation.retried_slices
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         rows = 1

@@ -12,6 +12,7 @@ Each of these imports only those below it:
     signatures/         what a model takes and gives, and whether it may be batched
     analysis/           follows a batch's rows through a graph
     sources/            downloads artifacts and installs requirements
+    triton_repository/  reads a Triton model's folder; `import-triton` uses it too
     interface.py        what a format is given and hands back
     calling.py          arguments and results; `torch_arrays.py` converts torch's
     devices.py          the choice of device, and the pod's threads

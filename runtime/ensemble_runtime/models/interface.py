@@ -3,11 +3,12 @@
 A format raises LoadError with the cause and the fix; `load.py` adds the model's name.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from ensemble_runtime.batching.whole_requests import WholeRequests
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.signature import Signature
@@ -60,6 +61,8 @@ class Loaded:
     instances: int = 1  # where the manifest does not say
     max_rows: int | None = None  # where the artifact sets a limit
     min_rows: int = 1  # likewise; a shorter batch is filled with copies of its rows
+    whole_requests: WholeRequests | None = None  # a pass takes a list of requests, and not their merged rows
+    finalize: Callable[[], Awaitable[None]] | None = None  # called when the pod has drained
 
     # For the warm-up.
     tolerance: float = 1e-4  # how far rounding may move an output, as a share of its size; see `comparing.py`

@@ -64,6 +64,8 @@ def _warmed_up(setup: Setup, progress: Progress, loop: asyncio.AbstractEventLoop
     devices.use_threads(setup.threads)
     if not loaded.signature.batched and not loaded.pure:  # a pass may cost money or have side effects
         return loaded, Verdict(loaded.signature, note=loaded.note)
+    if loaded.whole_requests:  # its rows are never merged, so there is no promise to test
+        return loaded, Verdict(loaded.signature)
     progress.stage = "warming up"
     state = loaded.state() if loaded.state else None
     verdict = _verdict(setup, loaded, loop)

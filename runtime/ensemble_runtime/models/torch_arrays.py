@@ -25,3 +25,8 @@ def to_array(tensor: torch.Tensor) -> Array:
         return tensor.numpy()
     except (RuntimeError, TypeError):  # forcing is slower, and needed only for such things as a weight
         return tensor.numpy(force=True)
+
+
+def array_from_dlpack(source: object) -> Array:
+    """From a DLPack capsule or tensor on any device. One on a GPU is copied."""
+    return to_array(torch.from_dlpack(source).cpu())  # type: ignore[attr-defined]

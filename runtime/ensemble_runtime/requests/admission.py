@@ -42,8 +42,8 @@ def off_loop(codec: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
 
 
 class Admission:
-    def __init__(self, keys: Keys, names: Sequence[str]) -> None:
-        """`names` are those that this pod serves, its service's first."""
+    def __init__(self, keys: Keys, names: Sequence[str], aliases: Mapping[str, str] | None = None) -> None:
+        """`names` are those that this pod serves, its service's first. An alias counts for its target."""
         self.keys = keys
         self.names = names
         self.draining = False
@@ -53,6 +53,9 @@ class Admission:
         self._ended = 0
         self._counts = {n: {o: metrics.REQUESTS.labels(n, o) for o in OUTCOMES} for n in names}
         self._seconds = {name: metrics.REQUEST_SECONDS.labels(name) for name in names}
+        for alias, name in (aliases or {}).items():
+            self._counts[alias] = self._counts[name]
+            self._seconds[alias] = self._seconds[name]
         self._next_log = 0.0
         metrics.BYTES_IN_FLIGHT.set_function(lambda: self.bytes)
 

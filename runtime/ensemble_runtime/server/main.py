@@ -135,3 +135,4 @@ async def _drain(
     await pod.admission.finished()
     if pod.link_server:
         await pod.link_server.flushed()
+    await pod.finalize()

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import aiohttp
 
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
+from ensemble_runtime.batching.whole_requests import WholeRequestBatcher
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
@@ -43,7 +44,8 @@ class Pod:
         spec = config.spec
         self._alone = [m.name for m in spec.models if m.expose] if spec else [m.name for m in config.models]
         self.names = [config.service, *self._alone] if spec and spec.has_graph else self._alone
-        self.admission = Admission(self.keys, self.names)
+        self.aliases = spec.aliases if spec else {}
+        self.admission = Admission(self.keys, self.names, self.aliases)
         self.endpoints: dict[str, Endpoint] = {}
         self.link_server: LinkServer | None = (
             None  # a model pod's end of the links, once its models are loaded
@@ -54,6 +56,7 @@ class Pod:
         self.stopping = asyncio.Event()  # set when it begins to drain
         self._models: dict[str, Batcher] = {}
         self._remotes: dict[str, Batcher] = {}  # by step
+        self._finalizers: list[Callable[[], Awaitable[None]]] = []
         self._changed = asyncio.Event()
 
     @property
@@ -61,7 +64,7 @@ class Pod:
         return self.started.is_set() and not self.admission.draining
 
     def endpoint(self, name: str, version: str | None = None) -> Endpoint:
-        if name not in self.names or version not in (None, "", VERSION):
+        if self.aliases.get(name, name) not in self.names or version not in (None, "", VERSION):
             # Triton's wording, which its clients match on.
             asked = f"{name!r:.80}" + (f" version {version!r:.20}" if version else "")
             raise NotFoundError(f"Request for unknown model: {asked}; this server has {listed(self.names)}")
@@ -96,6 +99,11 @@ class Pod:
                     log.error("serving on without a model that has arrived and does not fit: %s", error)
                 await self._changed.wait()
 
+    async def finalize(self) -> None:
+        """Let the models clean up, once the last request has been answered."""
+        for finalize in self._finalizers:
+            await finalize()
+
     async def _load(self) -> None:
         config = self.config
         if not config.models:
@@ -104,15 +112,29 @@ class Pod:
 
         runners = await load_models(config)
         self.notes |= {name: runner.note for name, runner in runners.items() if runner.note}
+        self._finalizers = [runner.finalize for runner in runners.values() if runner.finalize]
         for model in config.models:
-            policy = _policy(model.batching, is_second_queue=not config.spec)
-            self._models[model.name] = Batcher(model.name, runners[model.name], policy)
+            runner = runners[model.name]
+            if runner.whole_requests:  # a router sends each by itself, so they first meet in this queue
+                policy = _policy(model.batching, is_second_queue=False)
+                batcher: Batcher = WholeRequestBatcher(model.name, runner, policy, runner.whole_requests)
+            else:
+                batcher = Batcher(
+                    model.name, runner, _policy(model.batching, is_second_queue=not config.spec)
+                )
+            self._models[model.name] = batcher
             if config.spec:
                 metrics.REPLICAS.labels(model.name).set(1)
         if not config.spec:
             offers = {
-                n: frames.Offer(r.digest, r.signature, r.max_rows, r.max_in_flight)
-                for n, r in runners.items()
+                name: frames.Offer(
+                    digest=runner.digest,
+                    signature=self._models[name].signature,
+                    max_rows=runner.max_rows,
+                    instances=runner.max_in_flight,
+                    calls_per_pass=runner.max_rows if runner.whole_requests else 1,
+                )
+                for name, runner in runners.items()
             }
             hello = frames.Hello(frames.PROTOCOL, config.service, config.revision, offers, self.notes)
             grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS
@@ -157,7 +179,8 @@ class Pod:
         self, name: str, steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Batcher]
     ) -> None:
         if plan := plan_graph(steps, outputs, models):
-            self.endpoints[name] = Endpoint(name, plan, self.config.revision, self.timeout)
+            for own in (name, *(alias for alias, target in self.aliases.items() if target == name)):
+                self.endpoints[own] = Endpoint(own, plan, self.config.revision, self.timeout)
             if self.config.spec and name == self.config.service:
                 # The operator waits for this before it moves traffic to a graph with a quorum.
                 metrics.WHOLE.labels(name).set(plan.whole)

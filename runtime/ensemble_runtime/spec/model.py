@@ -23,6 +23,7 @@ Format = Literal[
     "keras",
     "huggingface",
     "python",
+    "triton",
     "sklearn",
     "xgboost",
     "lightgbm",

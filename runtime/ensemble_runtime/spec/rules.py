@@ -7,6 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from ensemble_runtime.scalars import as_padding, fits
 from ensemble_runtime.spec.activation import activation_problem
+from ensemble_runtime.spec.fields import ALIAS_PATTERN
 from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
@@ -31,6 +32,7 @@ def model_problems(service: EnsembleService) -> Iterator[Problem]:
     spec = service.spec
     yield from _scale(("spec", "router"), spec.router)
     yield from repeated(("spec", "models"), [model.name for model in spec.models])
+    yield from _aliases(service)
     hosts = {model.name: model for model in spec.models if not model.colocate_with}
     for index, model in enumerate(spec.models):
         at: Location = ("spec", "models", index)
@@ -51,6 +53,20 @@ def repeated(at: Location, names: Sequence[str]) -> Iterator[Problem]:
     for index, name in enumerate(names):
         if name in names[:index]:
             yield Problem((*at, index, "name"), f"{name!r} is used twice; names must differ")
+
+
+def _aliases(service: EnsembleService) -> Iterator[Problem]:
+    served = [model.name for model in service.spec.models if model.expose]
+    served += [service.metadata.name] if service.spec.has_graph else []
+    for alias, name in service.spec.aliases.items():
+        at: Location = ("spec", "aliases", alias)
+        if not re.fullmatch(ALIAS_PATTERN, alias):
+            yield Problem(at, "an alias has up to 253 letters, digits, dots, hyphens and underscores")
+        elif alias in (*served, "stats"):
+            yield Problem(at, f"/v2/models/{alias} is taken; remove the alias")
+        elif name not in served:
+            message = f"{name!r} is neither the service nor a model with `expose`; {choices(name, served)}"
+            yield Problem(at, message)
 
 
 def _source(at: Location, model: Model) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from ensemble_runtime.spec.fields import Reference, Section, TensorName, Timeout
+from ensemble_runtime.spec.fields import Name, Reference, Section, TensorName, Timeout
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.step import Combine, Step
@@ -37,6 +37,9 @@ class Spec(Section):
     """The graph. Steps run as soon as their inputs exist; their order here means nothing."""
     outputs: Annotated[dict[TensorName, Reference], Field(max_length=256)] = {}
     """A reference for each tensor of the response. By default, the one step that nothing reads."""
+    aliases: Annotated[dict[str, Name], Field(max_length=128)] = {}
+    """More names to answer under, which need not be DNS labels. Each maps to the service's name, or to that
+    of a model with `expose`."""
     timeout: Timeout = "60s"
     """The longest that a request may take."""
     router: PodSettings = PodSettings()

@@ -19,6 +19,7 @@ _FORMATS = {
     "torchscript": ("torch", [".pt", ".pth", ".ts", ".torchscript"]),
     "huggingface": ("huggingface", []),
     "python": ("torch", [".py"]),
+    "triton": ("torch", []),
     **{name: (name, []) for name in tabular_files.FORMATS},
 }
 # What tells the zip archives apart, for a download whose name does not.
@@ -49,6 +50,10 @@ def format_of(setup: Setup) -> str:
     path = setup.path
     if model.format or model.is_python or path is None:
         return model.format or "python"
+    if (path / "config.pbtxt").is_file() or any(
+        file.parent.name.isdecimal() for file in path.glob("*/model.py")
+    ):
+        return "triton"
     if (path / "MLmodel").is_file() and not model.task:
         return "mlflow"
     if model.task or _is_for_transformers(path):

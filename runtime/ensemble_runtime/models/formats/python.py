@@ -21,7 +21,6 @@ from ensemble_runtime.models.signatures.declared import signature_of
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.spec.model import Convention
-from ensemble_runtime.spec.stubs import unwritten
 from ensemble_runtime.tensors import Tensors, strings
 
 _ASYNC_INSTANCES = 256
@@ -37,8 +36,6 @@ def load(setup: Setup) -> Loaded:
     from_file = bool(file) or not model.code
     folder = Path(filename).parent if from_file else None
     try:
-        if message := unwritten(source, name, filename):
-            raise LoadError(message)
         with importing_from(folder, afresh=setup.again) if folder else contextlib.nullcontext():
             module = _module(source, filename)
             entry = _entry(module, name)
@@ -49,6 +46,10 @@ def load(setup: Setup) -> Loaded:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == filename]
         where = f" (line {lines[-1]} of {Path(filename).name})" if lines else ""
         hint = "; add it to `requirements`" if isinstance(error, ModuleNotFoundError) else ""
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton_python_backend_utils":
+            hint = (
+                "; for a Triton model, point `uri` at the folder with config.pbtxt and set `format: triton`"
+            )
         raise LoadError(f"{describe(error)}{where}{hint}") from error
     if not callable(target):
         raise LoadError(f"{name!r} cannot be called; it must be a function, or a class with __call__")

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,12 +14,14 @@ _folders: list[str] = []
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path, afresh: bool = False) -> Iterator[None]:
-    """Within it, `import utils` finds this folder's, even if an earlier model had one of its own."""
-    for name in [name for name in sys.modules if afresh and is_from(name, folder)]:
-        _forget(name, folder)
-    others = [other for other in _folders if other != str(folder)]
-    for other in map(Path, others):
+def importing_from(*folders: Path, afresh: bool = False) -> Iterator[None]:
+    """Within it, `import utils` finds these folders', even if an earlier model had one of its own."""
+    for folder in folders if afresh else ():
+        for name in [name for name in sys.modules if is_from(name, folder)]:
+            _forget(name, folder)
+    own = [str(folder) for folder in folders]
+    others = [other for other in _folders if other not in own]
+    for folder, other in itertools.product(folders, map(Path, others)):
         shared = _shared_names(folder, other)
         if late := sorted(_imported_late(shared, folder, other)):
             raise LoadError(
@@ -29,8 +32,8 @@ def importing_from(folder: Path, afresh: bool = False) -> Iterator[None]:
         for name in shared:
             _forget(name, other)
     # After the installed packages, which a stray `numpy.py` must not hide.
-    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), str(folder)]
-    _folders[:] = [str(folder), *others]
+    sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), *own]
+    _folders[:] = [*own, *others]
     try:
         yield
     finally:

@@ -77,6 +77,8 @@ class Runner:
         guard: Guard | None = None,
     ) -> None:
         self.signature = work.signature
+        self.whole_requests = work.loaded.whole_requests
+        self.finalize = work.loaded.finalize
         self.digest = digest
         self.max_rows = max_rows
         self._instances = instances

@@ -35,7 +35,7 @@ _NOT_PLAIN = frozenset(
 )
 # Stricter than HTTP, so that no parser could read such a head in another way.
 _PLAIN_HEAD = re.compile(
-    rb"POST /v2/models/(?P<model>[a-z0-9.-]+)/infer HTTP/1\.1"
+    rb"POST /v2/models/(?P<model>[A-Za-z0-9_.-]+)/infer HTTP/1\.1"
     rb"(?P<headers>(?:\r\n[A-Za-z0-9_-]++: [!-~][ -~]*+(?<! ))++)"
 )
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n" for status in HTTPStatus}

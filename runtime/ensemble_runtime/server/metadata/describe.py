@@ -27,7 +27,7 @@ def index(pod: Pod) -> list[dict[str, Any]]:
     """The ensemble comes first."""
     return [
         {"name": name, "version": VERSION, "state": "READY" if name in pod.endpoints else "LOADING"}
-        for name in pod.names
+        for name in (*pod.names, *pod.aliases)
     ]
 
 

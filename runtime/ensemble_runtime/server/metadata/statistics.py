@@ -1,6 +1,6 @@
 """Triton's `/stats`, read from the Prometheus metrics so that a request pays nothing more for it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from prometheus_client import REGISTRY
@@ -23,10 +23,10 @@ async def statistics(pod: Pod, name: str = "", version: str | None = None) -> di
     replicas = await scrape([replica.address for pool in pod.pools for replica in pool.active], _OF_PASSES)
     sources: Iterable[Iterable[Any]] = (REGISTRY.collect(), *replicas.values())
     samples = [sample for families in sources for family in families for sample in family.samples]
-    return {"model_stats": [_of(endpoint, samples) for endpoint in endpoints]}
+    return {"model_stats": [_of(endpoint, pod.aliases, samples) for endpoint in endpoints]}
 
 
-def _of(endpoint: Endpoint, samples: Sequence[Sample]) -> dict[str, Any]:
+def _of(endpoint: Endpoint, aliases: Mapping[str, str], samples: Sequence[Sample]) -> dict[str, Any]:
     """Requests are those of this router. Rows, passes and queueing are those of the graph's first model."""
 
     def total(metric: str, **labels: str) -> float:
@@ -40,8 +40,9 @@ def _of(endpoint: Endpoint, samples: Sequence[Sample]) -> dict[str, Any]:
 
     models = (node.model for node in endpoint.plan.nodes if isinstance(node, ModelNode))
     first = next((model.name for model in models if not model.name.startswith("remote/")), "")
-    requests, passes = duration("request", endpoint.name), duration("pass", first)
-    succeeded = int(total("requests_total", model=endpoint.name, outcome="ok"))
+    name = aliases.get(endpoint.name, endpoint.name)  # under which its requests are counted
+    requests, passes = duration("request", name), duration("pass", first)
+    succeeded = int(total("requests_total", model=name, outcome="ok"))
     untimed = {"count": passes["count"], "ns": 0}
     return {
         "name": endpoint.name,
@@ -50,7 +51,7 @@ def _of(endpoint: Endpoint, samples: Sequence[Sample]) -> dict[str, Any]:
         "execution_count": passes["count"],
         "inference_stats": {
             "success": {"count": succeeded, "ns": requests["ns"]},
-            "fail": {"count": int(total("requests_total", model=endpoint.name)) - succeeded, "ns": 0},
+            "fail": {"count": int(total("requests_total", model=name)) - succeeded, "ns": 0},
             "queue": duration("queue", first),
             "compute_input": untimed,
             "compute_infer": passes,
