@@ -15,8 +15,10 @@ from sklearn.linear_model import LogisticRegression
 
 from ensemble_runtime.client.values import tensors_of
 from ensemble_runtime.errors import InvalidError, LoadError
+from ensemble_runtime.models.formats.tabular.columns import Column
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.missing import decode_with_missing, nan_as_null
+from ensemble_runtime.signature import Signature
 from tests.graph.graphs import build, model
 from tests.models.loading import described, load
 from tests.tabular.tables import IS_HIGH, NUMBERS, TABLE, ask, assert_answers, body_of, dumped, labels
@@ -114,6 +116,34 @@ def test_a_missing_number_is_nan_in_any_datatype(datatype, data):
     np.testing.assert_array_equal(array, np.array(data, float).reshape(2, 2))
     with pytest.raises(InvalidError, match="tensor 'x'"):
         decode_with_missing("x", datatype, [2], msgspec.Raw(b'[null, "null"]'))
+
+
+def decoded(body, signature):
+    try:
+        inputs = rest.decode_request(body, None, signature).inputs
+    except InvalidError as error:
+        return str(error)
+    return {name: repr(array) + str(array.dtype) for name, array in inputs.items()}
+
+
+VALUES = st.sampled_from(
+    [[None], [1], [-300], [1.0], [0.1], [1e300], [2**63], [True], ["é"], [[1]], [], [1, 2]]
+)
+USUAL = {"FP32": [0.1], "FP64": [None], "INT8": [3], "BOOL": [True], "BYTES": ["a"], "FP16": [1], "BF16": [1]}
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(list(USUAL)), min_size=3, max_size=3), st.sampled_from("cccad"), VALUES)
+def test_one_row_is_read_as_the_general_way_reads_it(datatypes, last_name, value):
+    signature = Signature(tuple(Column(name).tensor for name in "abc"), ())
+    inputs = [
+        {"name": name, "datatype": datatype, "shape": [1], "data": USUAL[datatype]}
+        for name, datatype in zip(["a", "b", last_name], datatypes, strict=True)
+    ]
+    inputs[1]["data"] = value
+    quick = decoded(json.dumps({"inputs": inputs}).encode(), signature)
+    inputs[0]["parameters"] = {"ignored": True}  # which rules the quick way out
+    assert quick == decoded(json.dumps({"inputs": inputs}).encode(), signature)
 
 
 def test_the_client_sends_missing_values_as_the_server_takes_them():

@@ -12,6 +12,7 @@ from ensemble_runtime.protocol.json_data import check_finite, decode_data, encod
 from ensemble_runtime.protocol.json_lists import decode_long
 from ensemble_runtime.protocol.messages import GroupResponse, Parameters, Request, Response
 from ensemble_runtime.protocol.missing import decode_with_missing, nan_as_null
+from ensemble_runtime.protocol.one_row import decode_row
 from ensemble_runtime.protocol.raw import raw_request
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import (
@@ -81,10 +82,12 @@ def decode_request(body: bytes, header_length: str | None, signature: Signature 
     """With the model's `signature`, a body that has no JSON at all is read as its one input."""
     if header_length == "0" and signature:
         return raw_request(signature, body)
-    nullable = signature.nullable_inputs if signature else ()
+    nullable = signature.nullable_inputs if signature else frozenset()
     head, binary = _parse(_requests, body, header_length, allow_nan=bool(nullable))
     outputs = {wanted.name: wanted.parameters or {} for wanted in head.outputs} if head.outputs else None
-    return Request(_decode_tensors(head.inputs, binary, nullable), head.parameters or {}, outputs, head.id)
+    row = decode_row(head.inputs, nullable) if len(nullable) > 1 and not binary else None
+    inputs = row or _decode_tensors(head.inputs, binary, nullable)
+    return Request(inputs, head.parameters or {}, outputs, head.id)
 
 
 def decode_response(body: bytes, header_length: str | None) -> Response:

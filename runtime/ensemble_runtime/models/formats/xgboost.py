@@ -42,19 +42,20 @@ def read(booster: xgboost.Booster, threads: int, categories: dict[str, Any], bes
     objective = learner["objective"]["name"]
     sizes = learner["learner_model_param"]
     is_linear = learner["gradient_booster"]["name"] == "gblinear"
+    is_softmax = objective == "multi:softmax"  # whose own answer is only the top class
     has_best = best and not is_linear and booster.attr("best_iteration") is not None
     trees = (0, booster.best_iteration + 1 if has_best else 0)
 
     def predict(columns: Sequence[Column], table: Table) -> list[Array]:
         rows = matrix(columns, table)
         if is_linear:  # which has no `inplace_predict`
-            scores = booster.predict(
-                xgboost.DMatrix(rows), objective == "multi:softmax", validate_features=False
-            )
+            scores = booster.predict(xgboost.DMatrix(rows), output_margin=is_softmax, validate_features=False)
         else:
-            kind = "margin" if objective == "multi:softmax" else "value"
-            scores = booster.inplace_predict(rows, trees, kind, validate_features=False)
-        if objective == "multi:softmax":  # whose own answer is only the top class
+            kind = "margin" if is_softmax else "value"
+            scores = booster.inplace_predict(
+                rows, iteration_range=trees, predict_type=kind, validate_features=False
+            )
+        if is_softmax:
             return [softmax(scores, axis=1)]
         return [both_classes(scores) if objective == "binary:logistic" and np.ndim(scores) == 1 else scores]
 
