@@ -7,6 +7,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -52,7 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path.startswith("/api/models/org/name"):
             info = {"id": "org/name", "sha": commit, "siblings": [{"rfilename": name} for name in hub.files]}
             self.reply(200, json.dumps(info).encode(), {})
-        elif (content := hub.files.get(self.path.split("/", 5)[-1])) is not None:
+        elif (content := hub.files.get(unquote(self.path.split("/", 5)[-1]))) is not None:
             self.reply(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()})
         else:
             self.reply(404, b"{}", {})

@@ -1,4 +1,5 @@
 # ruff: noqa: F811  # the fixtures are imported
+import json
 import shutil
 import time
 from email.utils import formatdate
@@ -10,33 +11,32 @@ import onnx
 import pytest
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.sources import hub, remote
-from ensemble_runtime.models.sources.hub_files import choose
+from ensemble_runtime.models.sources import hub, hub_files, remote
 from tests.models.loading import load, run
 from tests.models.mock_hub import mock_hub  # noqa: F401
 from tests.models.sources import contents, empty_cache, fetch  # noqa: F401
 
 SETTINGS = ["1_Pooling/config.json", "config.json", "vocab.txt"]
 COPIES = ["tf_model.h5", "onnx/config.json", "onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx"]
-SHARDS = [
-    "model-00001-of-00002.safetensors",
-    "model-00002-of-00002.safetensors",
-    "model.safetensors.index.json",
-]
+
+
+@pytest.fixture
+def choose(tmp_path):
+    (tmp_path / "empty").touch()
+    return lambda names, format: hub_files.choose(names, "", format, lambda _: tmp_path / "empty")
 
 
 @pytest.mark.parametrize(
     ("extra", "format", "files", "entry"),
     [
         (["model.safetensors", "pytorch_model.bin"], "", [*SETTINGS, "model.safetensors"], ""),
-        ([*SHARDS, "pytorch_model.bin.index.json"], "huggingface", SETTINGS + SHARDS, ""),
         (["pytorch_model.bin", "training_args.bin"], "", [*SETTINGS, "pytorch_model.bin"], ""),
         (["model.safetensors"], "onnx", ["onnx/model.onnx", "onnx/model.onnx_data"], "onnx/model.onnx"),
         (["model.safetensors", "net.pt2"], "pt2", ["net.pt2"], "net.pt2"),
         (["model.safetensors", "table.npy"], "python", [*SETTINGS, "table.npy", "model.safetensors"], ""),
     ],
 )
-def test_only_one_form_of_the_weights_is_taken(extra, format, files, entry):
+def test_only_one_form_of_the_weights_is_taken(choose, extra, format, files, entry):
     assert choose(SETTINGS + COPIES + extra, format) == (files, entry)
 
 
@@ -44,7 +44,7 @@ def test_only_one_form_of_the_weights_is_taken(extra, format, files, entry):
     ("format", "message"),
     [("onnx", "any of 'a.onnx', 'b.onnx'"), ("keras", "no keras file"), ("huggingface", "no config.json")],
 )
-def test_a_repository_without_one_clear_model_lists_its_files(format, message):
+def test_a_repository_without_one_clear_model_lists_its_files(choose, format, message):
     with pytest.raises(LoadError, match=message):
         choose(["a.onnx", "b.onnx"], format)
 
@@ -62,20 +62,48 @@ def test_a_real_repository_is_fetched_and_then_found_offline(monkeypatch):
 
 
 @pytest.mark.parametrize("root", [["config.json", "model.safetensors"], []])
-def test_each_module_of_sentence_transformers_brings_one_form_of_its_weights(root):
+def test_each_module_of_sentence_transformers_brings_one_form_of_its_weights(choose, root):
     wanted = ["modules.json", "2_Dense/config.json", "2_Dense/model.safetensors", *root]
     wanted += ["1_Router/query_0_Transformer/spiece.model", "1_Router/query_0_Transformer/pytorch_model.bin"]
     others = ["2_Dense/pytorch_model.bin", "checkpoint-500/model.safetensors", "onnx/model.onnx"]
     assert sorted(choose(sorted(wanted + others), "")[0]) == sorted(wanted)
 
 
-def test_shards_may_repeat_the_suffix():
-    names = ["config.json", "model.safetensors-00001-of-00001.safetensors", "model.safetensors.index.json"]
-    assert choose(names, "") == (names, "")
-
-
 URI = "hf://org/name"
 ENCODER = {"config.json": b'{"architectures": ["BertModel"]}', "model.safetensors": b"weights"}
+
+
+def test_shards_are_found_by_their_index_whatever_their_names(mock_hub):
+    index = json.dumps(
+        {"weight_map": {"a": "first.safetensors", "b": "part_2.safetensors", "c": "first.safetensors"}}
+    )
+    wanted = {"config.json": b"{}", "model.safetensors.index.json": index.encode(), "first.safetensors": b"1"}
+    mock_hub.files = wanted | {"model-00001-of-00009.safetensors": b"old", "pytorch_model.bin": b"copy"}
+    with pytest.raises(LoadError, match=r"names 'part_2\.safetensors', which the repository does not have"):
+        fetch(URI)
+    mock_hub.files["part_2.safetensors"] = b"2"
+    assert contents(fetch(URI).path) == wanted | {"part_2.safetensors": b"2"}
+
+
+def test_a_subfolder_or_one_file_can_be_chosen_also_offline(mock_hub, monkeypatch):
+    small = ENCODER | {"model.safetensors": b"small"}
+    mock_hub.files = ENCODER | {f"sizes/small/{name}": content for name, content in small.items()}
+    mock_hub.files |= {
+        "onnx/model.onnx": b"full",
+        "onnx/model int8.onnx": b"narrow",
+        "sizes/smaller.txt": b"",
+    }
+    with pytest.raises(LoadError, match="no file or folder 'sizes/sm' among"):
+        fetch(f"{URI}/sizes/sm")
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        assert contents(fetch(URI).path) == ENCODER | {
+            "sizes/small/config.json": ENCODER["config.json"],
+            "sizes/smaller.txt": b"",
+        }
+        assert contents(fetch(f"{URI}/sizes/small/@main").path) == small
+        assert fetch(f"{URI}/onnx").path.read_bytes() == b"full"
+        assert fetch(f"{URI}/onnx/model int8.onnx").path.read_bytes() == b"narrow"
 
 
 @pytest.mark.parametrize("pinned", [False, True])

@@ -1,4 +1,4 @@
-"""`hf://org/name[@revision]`: the files of a Hugging Face repository that the model needs, and no others.
+"""`hf://org/name[/path][@revision]`: the files of a Hugging Face repository that the model needs.
 
 They are kept in huggingface_hub's own cache, which other programs share, and linked from ours.
 """
@@ -18,7 +18,7 @@ from huggingface_hub import constants, errors
 
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.sources.artifact import belongs
-from ensemble_runtime.models.sources.hub_files import choose, external_data
+from ensemble_runtime.models.sources.hub_files import choose
 from ensemble_runtime.models.sources.remote import Listing, TransientError, redact_log, refusal
 from ensemble_runtime.spec.model import Model
 
@@ -40,9 +40,12 @@ class HubSource:
     def __init__(self, model: Model) -> None:
         self.uri = model.uri or ""
         self._format = "python" if model.is_python else model.format or ""
-        self._repository, _, revision = self.uri.removeprefix("hf://").partition("@")
+        address, _, revision = self.uri.removeprefix("hf://").partition("@")
+        parts = address.strip("/").split("/")
+        self._repository = "/".join(parts[:2])
+        self._path = "/".join(parts[2:])
         self._revision = revision or "main"
-        self.selection = f"{self._revision} {self._format}"
+        self.selection = f"{self._revision} {self._format}" + (f" {self._path}" if self._path else "")
         self._folder = Path(constants.HF_HUB_CACHE, f"models--{self._repository.replace('/', '--')}")
         # The hub's cache cannot tell a whole download from a part, so this names the last whole one.
         self._record = self._folder / f"ensemble-serving-{quote(self.selection, safe='')}.json"
@@ -65,7 +68,8 @@ class HubSource:
                 to.symlink_to(path.resolve())
 
         usual, afresh = (
-            {name: partial(save, name, force) for name in files.needed} for force in (False, True)
+            {name.removeprefix(self._root(files)): partial(save, name, force) for name in files.needed}
+            for force in (False, True)
         )
         yield Listing(f"{files.commit} {files.needed}", usual, files.entry, afresh)
         if online:
@@ -90,10 +94,12 @@ class HubSource:
             return cached, False
         names = sorted(filter(belongs, (file.rfilename for file in info.siblings or ())))
         commit = str(info.sha)
-        (needed, entry) = choose(names, self._format)
-        if entry.endswith(".onnx"):
-            needed = _with_data(needed, entry, self._download(commit, entry, force=False), names)
-        return _Files(commit, needed, entry), True
+        fetch = partial(self._download, commit, force=False)
+        return _Files(commit, *choose(names, self._path, self._format, fetch)), True
+
+    def _root(self, files: _Files) -> str:
+        """The subfolder that is the artifact, if one is."""
+        return f"{self._path}/" if self._path and not files.entry else ""
 
     def _snapshot(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
@@ -112,19 +118,16 @@ class HubSource:
             snapshot = self._snapshot(ref.read_text() if ref.exists() else self._revision)
             paths = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
             names = sorted(filter(belongs, paths))
-            needed, entry = choose(names, self._format)
-            if entry.endswith(".onnx"):
-                needed = _with_data(needed, entry, snapshot / entry, names)
-            return _Files(snapshot.name, needed, entry)
+            return _Files(snapshot.name, *choose(names, self._path, self._format, snapshot.joinpath))
         return None
 
     def _found_whole(self) -> _Files | None:
         """Other gaps fail the load, but an encoder without its modules.json would be pooled wrongly."""
         files = self._found()
-        if files is None or files.entry or "modules.json" in files.needed:
+        if files is None or files.entry or f"{self._root(files)}modules.json" in files.needed:
             return files
         with suppress(OSError, ValueError, LookupError):
-            config = json.loads((self._snapshot(files.commit) / "config.json").read_text())
+            config = json.loads((self._snapshot(files.commit) / self._path / "config.json").read_text())
             if config["architectures"][0].endswith("Classification"):
                 return files
         return None
@@ -143,10 +146,6 @@ class HubSource:
         return path
 
 
-def _with_data(needed: list[str], entry: str, graph: Path, names: list[str]) -> list[str]:
-    return needed + sorted(external_data(graph, entry).intersection(names).difference(needed))
-
-
 @contextmanager
 def _translated() -> Iterator[None]:
     try:
@@ -156,7 +155,7 @@ def _translated() -> Iterator[None]:
     except errors.RepositoryNotFoundError:
         raise LoadError("there is no such repository; if it is private, set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
-        raise LoadError("the repository has no such revision") from None
+        raise LoadError("the repository has no such revision; a file or folder goes before the @") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         raise refusal(f"the hub answered {status}", status, error.response.headers) from None

@@ -1,8 +1,10 @@
 """Which files of a Hugging Face repository a model needs."""
 
+import json
 import mmap
 import posixpath
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from ensemble_runtime.errors import LoadError, listed
@@ -13,9 +15,12 @@ _ONE_FILE = {
     "keras": (".keras",),
     "torchscript": (".pt", ".pth", ".ts"),
 }
+# In transformers' order of preference. An index names the shards that hold the weights.
 _WEIGHTS = (
-    r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors(\.index\.json)?",
-    r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
 )
 _SETTINGS = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja", ".py")
 # The copies of a transformers model that a repository keeps for other runtimes.
@@ -26,18 +31,34 @@ _MODULE = r"((\w+_)?\d+_\w+/)+"
 _LOCATION = rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])"
 
 
-def choose(names: list[str], format: str) -> tuple[list[str], str]:
-    """The files to take, and the one that is the artifact, unless they all are.
+def choose(names: list[str], path: str, format: str, fetch: Callable[[str], Path]) -> tuple[list[str], str]:
+    """The files to take from this path, and the one that is the artifact, unless they all are.
 
     The weights come last, so that offline their presence shows that the rest arrived.
     """
+    if path in names:
+        needed, entry = [path], path
+    else:
+        folder = f"{path}/" if path else ""
+        inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+        if path and not inside:
+            raise LoadError(f"there is no file or folder {path!r} among {listed(names)}")
+        needed, entry = _in_folder(inside, format, lambda name: fetch(folder + name))
+        needed = [folder + name for name in needed]
+        entry = entry and folder + entry
+    if entry.endswith(".onnx"):
+        needed += sorted(_external_data(fetch(entry), entry).intersection(names).difference(needed))
+    return needed, entry
+
+
+def _in_folder(names: list[str], format: str, fetch: Callable[[str], Path]) -> tuple[list[str], str]:
     rest = [name for name in names if not re.fullmatch(_COPIES, name)]
-    weights = _weights(names, "")
-    if format == "python":  # code may read anything
+    weights = _weights(names, "", fetch) if format not in _ONE_FILE else []
+    if format not in ("", "huggingface", *_ONE_FILE):  # such as Python code, which may read anything
         return ([name for name in rest if name not in weights] + weights if weights else names), ""
     has_modules = "modules.json" in names
     modules = {match[0] for name in names if has_modules and (match := re.match(_MODULE, name))}
-    weights = [name for folder in sorted(modules) for name in _weights(names, folder)] + weights
+    weights = [name for folder in sorted(modules) for name in _weights(names, folder, fetch)] + weights
     if format in ("", "huggingface") and weights and (has_modules or "config.json" in names):
         return [name for name in rest if name.endswith(_SETTINGS) and name not in weights] + weights, ""
     if format == "huggingface":
@@ -49,22 +70,32 @@ def choose(names: list[str], format: str) -> tuple[list[str], str]:
         found = [name for name in found if PurePosixPath(name).stem == "model"] or found
     if not found:
         what = f"{format} file" if format else "model in a known format"
-        raise LoadError(f"there is no {what} among {listed(names)}")
+        raise LoadError(f"there is no {what} among {listed(names)}; add a file or folder to the `uri`")
     if len(found) > 1:
         raise LoadError(
-            f"it could be any of {listed(found)}; set `format`, or give one file's https:// address"
+            f"it could be any of {listed(found)}; add one to the `uri`, as in hf://org/name/{found[0]}"
         )
     # A large ONNX graph keeps its weights beside it, as model.onnx_data or model.onnx.data.
     return [name for name in names if re.fullmatch(rf"{re.escape(found[0])}([._]data.*)?", name)], found[0]
 
 
-def _weights(names: list[str], folder: str) -> list[str]:
+def _weights(names: list[str], folder: str, fetch: Callable[[str], Path]) -> list[str]:
     """One form of the weights in this folder."""
-    forms = ([name for name in names if re.fullmatch(re.escape(folder) + form, name)] for form in _WEIGHTS)
-    return next(filter(None, forms), [])
+    name = next((folder + form for form in _WEIGHTS if folder + form in names), None)
+    if name is None or not name.endswith(".index.json"):
+        return [name] if name else []
+    try:
+        shards = sorted(
+            {folder + shard for shard in json.loads(fetch(name).read_bytes())["weight_map"].values()}
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise LoadError(f"{name} is not JSON with a `weight_map`") from None
+    if missing := [shard for shard in shards if shard not in names]:
+        raise LoadError(f"{name} names {listed(missing)}, which the repository does not have")
+    return [name, *shards]
 
 
-def external_data(graph: Path, name: str) -> set[str]:
+def _external_data(graph: Path, name: str) -> set[str]:
     """The files that an ONNX graph names as holding its weights, by their paths in the repository.
 
     It searches the bytes, since onnxruntime cannot be asked, and parsing would take the weights into memory.
