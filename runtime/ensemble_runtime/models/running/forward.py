@@ -13,6 +13,7 @@ from ensemble_runtime.errors import InvalidError, ModelError, ServingError
 from ensemble_runtime.models.calling import SignatureError, arrays
 from ensemble_runtime.models.interface import Loaded
 from ensemble_runtime.models.running import watchdog
+from ensemble_runtime.models.running.watchdog import PassStoppedError
 from ensemble_runtime.models.signatures.scores import activated
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.signature import BATCH, Sizes, TensorType
@@ -149,7 +150,7 @@ class CheckedForward:
 
     def _failure(self, error: BaseException) -> ServingError:
         place = f"model {self.name!r}"
-        if isinstance(error, InvalidError):
+        if isinstance(error, InvalidError | PassStoppedError):
             return error.within(place)
         if self._is_serving:
             watchdog.check_cuda(self.name)

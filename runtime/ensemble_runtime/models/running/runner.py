@@ -171,6 +171,7 @@ class Runner:
             del job  # or an idle model would hold on to its last batch
 
     def _run_job(self, inputs: Tensors, call: Call, deadline: float, answer: Answer) -> None:
+        watchdog.instance.job = call, deadline, self._timeout
         outcome = {} if answer.cancelled() else self._run(inputs, call, deadline)
         with contextlib.suppress(RuntimeError):  # the loop has closed
             answer.get_loop().call_soon_threadsafe(self._finish_job, answer, outcome)

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import NoReturn
 
+from ensemble_runtime.errors import DeadlineError
 from ensemble_runtime.servable import Call
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,22 @@ EXIT_STATUS = 70
 
 # The call of each pass in progress, with its model's name and the monotonic time at which it counts as hung.
 running: dict[Call, tuple[str, float]] = {}
+# On an instance's thread, `job` is its latest call, that call's monotonic deadline, and `passTimeout`.
+instance = threading.local()
+
+
+class PassStoppedError(DeadlineError):
+    """No fault of the model's."""
+
+
+def checkpoint() -> None:
+    """For a pass of many steps, between them: it is not hung, and it stops once nobody waits for it."""
+    call, deadline, timeout = getattr(instance, "job", (None, 0, 0))
+    if call in running:
+        now = time.monotonic()
+        if now > deadline:
+            raise PassStoppedError("the pass was stopped at its callers' deadline")
+        running[call] = running[call][0], max(deadline, now + timeout)
 
 
 @functools.cache
