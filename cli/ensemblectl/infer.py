@@ -29,6 +29,7 @@ def infer(
       x=1,2.5,3   x='[[1,2],[3,4]]'   numbers, or true and false
       x=@x.npy    x=@x.json           an array from a file
       text='some text'                text; write @@ for a leading @
+      labels='["cat","dog"]'          a row of several texts
       image=@photo.jpg                a file's bytes
       order='{"id": 7}'               one JSON value; or @order.json
     """

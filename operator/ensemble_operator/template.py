@@ -102,7 +102,9 @@ def patched(base: Any, patch: Any, field: str = "") -> Any:
 
 def _container(pod: PodDefinition, settings: Settings) -> Object:
     wishes = pod.settings
-    needs_frameworks = any(model.scheme != "builtin" or model.code for model in pod.models)
+    needs_frameworks = any(
+        model.uri not in ("builtin://tile", "builtin://stitch") or model.code for model in pod.models
+    )
     ports = {"http": HTTP_PORT, "grpc": GRPC_PORT} if pod.name == ROUTER else {"http": HTTP_PORT}
     environment = {"HOME": _HOME, "USER": "ensemble", "XDG_CACHE_HOME": f"{_HOME}/.cache"}
     container = {

@@ -126,7 +126,7 @@ async def test_an_over_long_text_is_refused_unless_it_may_be_truncated(tmp_path,
 
 async def test_raw_serves_the_models_own_tensors_and_guards_its_tables(tmp_path):
     model, tokenizer = bert(tmp_path, "BertForTokenClassification")
-    runner = await load(tmp_path)
+    runner = await load(tmp_path, task="raw")
     assert described(runner.signature.outputs) == {"logits": "FP32 [batch, length, 2]"}
     assert runner.signature.padded_dims == ("length",)
     tokens = dict(tokenizer("a good film", return_tensors="np"))
@@ -197,7 +197,7 @@ class OwnModel(transformers.BertModel):
         (
             lambda folder: edit_config(folder, architectures=["BertModel"]),
             {"task": "classify"},
-            "no classifier",
+            "not made for `task: classify`; use `task: embed`",
         ),
         (lambda folder: None, {"options": {"truncat": True}}, "unknown option 'truncat'"),
     ],

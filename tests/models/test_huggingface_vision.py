@@ -14,7 +14,7 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.formats.huggingface.decoding import decoded
+from ensemble_runtime.models.media.images import decoded
 from tests.models.loading import load, rows, run
 from tests.models.networks import SMALL, WORDS, encoded, vit
 from tests.serving import EXAMPLES, serve, service

@@ -152,10 +152,10 @@ spec:
                       maxLength: 2048
                       minLength: 1
                       type: string
-                      description: 'Where the artifact is: `hf://org/name[@revision]`, `s3://`, `gs://`, `az://`,
-                        `https://`, `pvc://claim/path`, `configmap://name[/key]`, `file:///path`, `builtin://tile`
-                        or `builtin://stitch`. A bare path, relative to the manifest, works with `ensemblectl run`
-                        only.'
+                      description: 'Where the artifact is: `hf://org/name[/path][@revision]`, `s3://`, `gs://`,
+                        `az://`, `https://`, `pvc://claim/path`, `configmap://name[/key]`, `file:///path`, `builtin://tile`,
+                        `builtin://stitch` or `builtin://crop`. A bare path, relative to the manifest, works with
+                        `ensemblectl run` only.'
                     sha256:
                       pattern: ^[0-9a-fA-F]{64}$
                       type: string
@@ -202,6 +202,12 @@ spec:
                       - classify
                       - embed
                       - rerank
+                      - tag
+                      - answer
+                      - zero-shot
+                      - detect
+                      - transcribe
+                      - generate
                       - raw
                       type: string
                       description: 'Hugging Face: what to serve; inferred from the model.'

@@ -41,7 +41,8 @@ def _value(text: str, tensor: ProtocolMetadata) -> Array:
         except (OSError, ValueError, EOFError, RecursionError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise InvalidError(f"input {tensor['name']!r}: cannot read {path}: {cause}") from None
-    if tensor["datatype"] == "BYTES":
+    takes_lists = len(tensor["shape"]) > 1 and tensor["shape"][-1] != 1 and not tensor.get("json")
+    if tensor["datatype"] == "BYTES" and not (takes_lists and _is_list(text)):
         return from_plain(os.fsencode(text.removeprefix("@")), tensor)
     try:
         if text.lstrip().startswith("["):
@@ -53,6 +54,13 @@ def _value(text: str, tensor: ProtocolMetadata) -> Array:
             f"or a file as in @x.npy, but got {text!r:.80}"
         ) from None
     return from_plain(values[0] if len(values) == 1 else values, tensor)
+
+
+def _is_list(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), list)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _number(word: str) -> bool | int | float:

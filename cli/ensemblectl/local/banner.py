@@ -4,7 +4,7 @@ import json
 import shlex
 
 from ensemble_runtime.link.upgrade import address
-from ensemble_runtime.server.http.page.example import example_data, example_file
+from ensemble_runtime.server.http.page.example import example_data, example_file, has_text_lists
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.signature import Signature, TensorType
 from ensemblectl.drawing import printable
@@ -43,8 +43,8 @@ def _example(tensor: TensorType) -> str:
     data = example_data(tensor)
     if data is None:
         return f"@{tensor.name}.npy"
-    if tensor.datatype == "BYTES":
+    if tensor.datatype == "BYTES" and not has_text_lists(tensor):
         return "{}" if tensor.is_json else "" if tensor.nullable else "some text"
-    if tensor.batch_axis == 0 and len(tensor.shape) == 2:
+    if tensor.batch_axis == 0 and len(tensor.shape) == 2 and tensor.datatype != "BYTES":
         return ",".join(map(json.dumps, data[0]))
     return json.dumps(data, separators=(",", ":"))

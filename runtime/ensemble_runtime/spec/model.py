@@ -30,6 +30,9 @@ Format = Literal[
     "catboost",
     "mlflow",
 ]
+Task = Literal[
+    "classify", "embed", "rerank", "tag", "answer", "zero-shot", "detect", "transcribe", "generate", "raw",
+]  # fmt: skip
 Convention = Literal["keywords", "positional", "dict", "list"]
 LabelList = Annotated[list[str], Field(min_length=1, max_length=100_000)]
 LabelMap = Annotated[dict[str, str], Field(min_length=1, max_length=100_000)]
@@ -83,9 +86,9 @@ class Model(PodSettings):
     name: Name
     """A DNS label; `router` and `request` are reserved."""
     uri: Annotated[str, Field(min_length=1, max_length=2048)] | None = None
-    """Where the artifact is: `hf://org/name[@revision]`, `s3://`, `gs://`, `az://`, `https://`,
-    `pvc://claim/path`, `configmap://name[/key]`, `file:///path`, `builtin://tile` or `builtin://stitch`.
-    A bare path, relative to the manifest, works with `ensemblectl run` only."""
+    """Where the artifact is: `hf://org/name[/path][@revision]`, `s3://`, `gs://`, `az://`, `https://`,
+    `pvc://claim/path`, `configmap://name[/key]`, `file:///path`, `builtin://tile`, `builtin://stitch` or
+    `builtin://crop`. A bare path, relative to the manifest, works with `ensemblectl run` only."""
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     """The digest that the artifact must have."""
     code: Annotated[str, Field(min_length=1, max_length=262_144)] | None = None
@@ -98,7 +101,7 @@ class Model(PodSettings):
     """Python: the function or class to call, as `name` or `file.py:name`; `predict` by default."""
     options: dict[str, Any] = {}
     """Keywords for a Python class or a built-in model, or settings of the format."""
-    task: Literal["classify", "embed", "rerank", "raw"] | None = None
+    task: Task | None = None
     """Hugging Face: what to serve; inferred from the model."""
     inputs: Annotated[list[Tensor], Field(max_length=256)] = []
     """The inputs; read from the artifact where it has them."""

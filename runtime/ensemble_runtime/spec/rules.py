@@ -16,7 +16,7 @@ from ensemble_runtime.spec.service import REQUEST, ROUTER, EnsembleService
 
 # The form of what follows each scheme, and an example of it.
 SCHEMES = {
-    "hf": (r"[\w.-]+(/[\w.-]+)?(@\S+)?", "hf://org/name[@revision]"),
+    "hf": (r"[\w.-]+(/[\w.-]+(/[^@]*)?)?(@\S+)?", "hf://org/name[/path][@revision]"),
     "s3": (r"[^/]+(/.*)?", "s3://bucket/path"),
     "gs": (r"[^/]+(/.*)?", "gs://bucket/path"),
     "az": (r"[^/]+(/.*)?", "az://container/path"),
@@ -24,7 +24,7 @@ SCHEMES = {
     "pvc": (r"[a-z0-9][-.a-z0-9]*(/.*)?", "pvc://claim/path"),
     "configmap": (r"[a-z0-9][-.a-z0-9]*(/[-.\w]+)?", "configmap://name[/key]"),
     "file": (r"/.+", "file:///absolute/path"),
-    "builtin": (r"tile|stitch", "builtin://tile or builtin://stitch"),
+    "builtin": (r"tile|stitch|crop", "builtin://tile, builtin://stitch or builtin://crop"),
 }
 
 

@@ -1,6 +1,6 @@
-"""`builtin://tile` and `builtin://stitch`. docs/tiles.md describes them."""
+"""`builtin://tile`, `builtin://stitch` and `builtin://crop`. docs/tiles.md describes them."""
 
-from typing import TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -9,14 +9,13 @@ from ensemble_runtime.models.builtin.stitch import Stitch
 from ensemble_runtime.models.builtin.tile import Tile
 from ensemble_runtime.models.interface import Loaded, Setup
 from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.spec.fields import Section
 from ensemble_runtime.tensors import Tensors
-
-Builtin = TypeVar("Builtin", bound=Tile | Stitch)
 
 
 def load(setup: Setup) -> Loaded:
     model = setup.model
-    builtin = _configured(Tile, setup) if model.uri == "builtin://tile" else _configured(Stitch, setup)
+    builtin = _configured(_kind(model.uri), setup)
     signature = signature_of(model, builtin.signature())
     inputs = [t.name for t in signature.inputs]
     outputs = [t.name for t in signature.outputs]
@@ -28,12 +27,22 @@ def load(setup: Setup) -> Loaded:
     return Loaded(signature, forward, inline=isinstance(builtin, Tile), isolated=True, independent=True)
 
 
-def _configured(kind: type[Builtin], setup: Setup) -> Builtin:
+def _kind(uri: str | None) -> type[Section]:
+    if uri != "builtin://crop":
+        return Tile if uri == "builtin://tile" else Stitch
+    try:
+        from ensemble_runtime.models.builtin.crop import Crop
+    except ModuleNotFoundError:
+        raise LoadError("it needs Pillow, which is missing; run: pip install pillow") from None
+    return Crop
+
+
+def _configured(kind: type[Section], setup: Setup) -> Any:
     names = [field.alias for field in kind.model_fields.values()]
     if unknown := [name for name in setup.model.options if name not in names]:
         raise LoadError(f"unknown option {listed(unknown)}; the options are {listed(names)}")
     try:
-        return kind.model_validate(setup.model.options)  # type: ignore[return-value]
+        return kind.model_validate(setup.model.options)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, ("options", *problem["loc"][:1])))

@@ -12,9 +12,9 @@ from sentence_transformers.base.modules import Router, Transformer
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.models.formats.huggingface import images, text
-from ensemble_runtime.models.formats.huggingface.decoding import decoded
 from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for
 from ensemble_runtime.models.formats.huggingface.repository import Repository
+from ensemble_runtime.models.media.images import decoded
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.tensors import Array
 

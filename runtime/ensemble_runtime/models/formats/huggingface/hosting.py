@@ -6,7 +6,7 @@ from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.models.torch_hosts.hosted import host_of
 from ensemble_runtime.models.torch_hosts.precision import Function, tolerance_of
-from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
+from ensemble_runtime.signature import ANY, BATCH, Dim, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 
 
@@ -21,9 +21,11 @@ class _BorrowingHost(Host):
         return super().uncompiled(inputs)
 
 
-def host_for(function: Function, setup: Setup, inputs: tuple[TensorType, ...]) -> Host:
-    """For a function that gives one float32 matrix, with a row for each of its inputs' rows."""
-    signature = Signature(inputs, (TensorType("result", "FP32", (BATCH, ANY)),))
+def host_for(
+    function: Function, setup: Setup, inputs: tuple[TensorType, ...], shape: tuple[Dim, ...] = (BATCH, ANY)
+) -> Host:
+    """For a function that gives one float32 tensor, with a row for each of its inputs' rows."""
+    signature = Signature(inputs, (TensorType("result", "FP32", shape),))
     if setup.device == "cpu":
         return _BorrowingHost(function, setup, signature)
     return host_of(function, setup, signature)

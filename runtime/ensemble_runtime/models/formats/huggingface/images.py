@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from ensemble_runtime import limits
-from ensemble_runtime.models.formats.huggingface.decoding import decoded
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
+from ensemble_runtime.models.media.images import decoded
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import ANY, BATCH, TensorType
 from ensemble_runtime.tensors import Array, Tensors
@@ -20,13 +20,15 @@ _MOST_DECODERS = 4
 _PIXELS_AT_ONCE = 2_000_000
 
 
-def examples(rows: int) -> list[bytes]:
+def examples(rows: int, height: int = 64) -> list[bytes]:
     """Small pictures that differ in colour, brightness and size."""
     source = np.random.default_rng(0)
     files = [io.BytesIO() for _ in range(rows)]
     for row, file in enumerate(files):
         patches = source.integers(256 // (1 + row % 4), size=(4, 4, 3), dtype=np.uint8)
-        Image.fromarray(patches).resize((64 + 8 * (row % 5), 64 + 16 * (row % 3))).save(file, "BMP")
+        Image.fromarray(patches).resize((64 + 8 * (row % 5), height + height // 4 * (row % 3))).save(
+            file, "BMP"
+        )
     return [file.getvalue() for file in files]
 
 

@@ -9,12 +9,14 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.formats.huggingface.repository import CLASSIFIERS, Repository, refuse_unset
+from ensemble_runtime.models.formats.huggingface.architectures import task_of
+from ensemble_runtime.models.formats.huggingface.repository import Repository, refuse_unset
 from ensemble_runtime.models.formats.huggingface.text import most_tokens, refuse_empty_tokenizer
 from ensemble_runtime.models.torch_hosts.hosted import device_of
 from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 
 _KINDS = {"input_ids": "text", "pixel_values": "image"}
+_NEEDS_TIMM = "it needs timm, which is missing; run: pip install 'ensemble-serving[timm]'"
 _TOWERS = {"text": "get_text_features", "image": "get_image_features"}
 
 
@@ -75,12 +77,10 @@ def _load(repository: Repository) -> tuple[Any, bool]:
     """The model, and whether the weights include its pooler's."""
     task = repository.task
     name = repository.architecture
-    if task == "classify" and not name.endswith(CLASSIFIERS):
-        raise LoadError(f"a {name} is no classifier of texts or images; use `task: raw` or embed")
+    if task not in ("embed", "raw") and task_of(name) != ("classify" if task == "zero-shot" else task):
+        raise LoadError(f"a {name} is not made for `task: {task}`; use `task: {task_of(name)}`")
     if repository.is_timm and not importlib.util.find_spec("timm"):
-        raise LoadError(
-            "a timm model needs timm, which is missing; run: pip install 'ensemble-serving[timm]'"
-        )
+        raise LoadError(_NEEDS_TIMM)
     if task == "embed" and not name.endswith(("WithProjection", "TextModel")):
         name = "AutoModel"  # without the head that it was trained with
     remote = repository.config.get("auto_map", {}) if repository.trusted else {}
@@ -88,13 +88,20 @@ def _load(repository: Repository) -> tuple[Any, bool]:
     if not hasattr(transformers, name):
         raise LoadError(f"transformers {transformers.__version__} has no {name}")
     options = repository.load_options | _timm_settings(repository)
-    model, report = getattr(transformers, name).from_pretrained(
-        repository.path, dtype=repository.dtype, output_loading_info=True, **options
-    )
-    missing = sorted(report["missing_keys"])
+    try:
+        model, report = getattr(transformers, name).from_pretrained(
+            repository.path, dtype=repository.dtype, output_loading_info=True, **options
+        )
+    except ImportError as error:  # as for DETR, whose backbone is timm's
+        if "timm" in str(error):
+            raise LoadError(_NEEDS_TIMM) from None
+        raise
+    # wav2vec2 and its kin use that one only in training, and are often saved without it.
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
     pooler = [key for key in missing if key.startswith("pooler.")]
     refuse_unset([key for key in missing if task != "embed" or key not in pooler])
-    model.config.use_cache = False
+    if task not in ("generate", "transcribe"):
+        model.config.use_cache = False
     model.config.return_dict = True
     return model.eval().requires_grad_(False).to(device_of(repository.setup)), not pooler
 

@@ -1,23 +1,25 @@
 """A downloaded repository: its settings, its task, and which library loads it. Nothing here holds weights."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import transformers
 
 from ensemble_runtime.errors import LoadError, listed
+from ensemble_runtime.models.formats.huggingface.architectures import task_of
 from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.models.torch_hosts.precision import PRECISIONS
 
-CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification", "ForImageClassificationWithTeacher")
-_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
+_RAW_INPUTS = re.compile(r"\w*(input_(ids|values|features)|_mask|pixel_values|token_type_ids)")
+_RAW_OUTPUTS = re.compile(r"\w*(logits|hidden_state|pred_boxes)")
 # Where CrossEncoder kept its activation in config.json, before it wrote a modules.json.
 _CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
 NEEDS_TRUST = "it needs code from its repository; read that, then set options.trustRemoteCode"
 
-transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
 
 
 class Repository:
@@ -79,12 +81,18 @@ class Repository:
         return "AutoModel"
 
     def _usual_task(self) -> str:
+        manifest = self.setup.model
+        if any(_RAW_INPUTS.fullmatch(tensor.name) for tensor in manifest.inputs):
+            return "raw"
         if self._is_cross_encoder():
             return "rerank"
-        if self.architecture.endswith(CLASSIFIERS):
-            return "classify"
-        encodes = self.architecture.endswith(_ENCODERS) and not self.architecture.endswith("LMHeadModel")
-        return "embed" if encodes or self.has_modules else "raw"
+        task = task_of(self.architecture)
+        if task == "classify":
+            names = self.config.get("label2id") or {}
+            return "zero-shot" if any(name.lower().startswith("entail") for name in names) else task
+        if task == "embed" or self.has_modules:
+            return "embed"
+        return "raw" if any(_RAW_OUTPUTS.fullmatch(tensor.name) for tensor in manifest.outputs) else task
 
     def _is_cross_encoder(self) -> bool:
         """One label does not show it: a regressor of single texts has one too."""

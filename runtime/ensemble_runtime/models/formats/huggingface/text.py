@@ -56,6 +56,13 @@ def examples(rows: int, most_tokens: int, seed: int = 0) -> list[bytes]:
     return [" ".join(source.choice(_WORDS, 1 + (2 + 5 * row) % most_words)).encode() for row in range(rows)]
 
 
+def from_utf8(text: bytes) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        raise InvalidError("a text is not UTF-8") from None
+
+
 def refuse_empty_tokenizer(tokenizer: Any) -> None:
     # Without its files, transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -89,10 +96,7 @@ class Limit:
         self._side = side
 
     def decoded(self, text: bytes) -> str:
-        try:
-            decoded = text.decode()
-        except UnicodeDecodeError:
-            raise InvalidError("a text is not UTF-8") from None
+        decoded = from_utf8(text)
         most = self.most * CHARACTERS_PER_TOKEN
         if len(decoded) > most and not self._truncate:
             raise self._too_long()
@@ -135,18 +139,31 @@ class Grouper:
         self._buckets = False
 
     def run(self, tokens: Tokens, host: Host) -> Array:
-        lengths = list(map(len, tokens["input_ids"]))
-        skips = self._skipper and self._skipper.is_on(host)
-        call_tokens = _CALL_TOKENS["cpu, skipping" if skips else self._way]
-        calls = [[row] for row in range(len(lengths))] if self._alone else groups(lengths, call_tokens)
+        calls = self._calls(tokens, host)
         answers = np.concatenate([self._call(self._padded(tokens, rows), host) for rows in calls])
         return answers[np.argsort(list(itertools.chain(*calls)))]
+
+    def each(self, tokens: Tokens, host: Host) -> list[Array]:
+        """The answer for each row. One that has a vector for each token comes without the padding's."""
+        answers = {}
+        for rows in self._calls(tokens, host):
+            for row, answer in zip(rows, self._call(self._padded(tokens, rows), host), strict=True):
+                length = len(tokens["input_ids"][row])
+                real = slice(-length, None) if self._left else slice(length)
+                answers[row] = answer[real] if answer.ndim > 1 else answer
+        return [answers[row] for row in sorted(answers)]
 
     def prepare(self, batches: list[Tokens], host: Host) -> None:
         padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
         host.prepare(padded)
         if self._skipper:
             self._skipper.check(padded, host)
+
+    def _calls(self, tokens: Tokens, host: Host) -> list[list[int]]:
+        lengths = list(map(len, tokens["input_ids"]))
+        skips = self._skipper and self._skipper.is_on(host)
+        call_tokens = _CALL_TOKENS["cpu, skipping" if skips else self._way]
+        return [[row] for row in range(len(lengths))] if self._alone else groups(lengths, call_tokens)
 
     def _call(self, tensors: Tensors, host: Host) -> Array:
         outputs = self._skipper.run(tensors, host) if self._skipper else host(tensors)

@@ -38,6 +38,11 @@ def example_bytes(tensor: TensorType) -> int:
     return each * math.prod(example_shape(tensor))
 
 
+def has_text_lists(tensor: TensorType) -> bool:
+    """Whether a row is several texts, such as candidate labels."""
+    return tensor.manifest_datatype == "BYTES" and len(tensor.shape) > 1 and tensor.wire_shape[-1] != 1
+
+
 def example_file(tensor: TensorType) -> str | None:
     """A guess: the protocol has one datatype for text and for files."""
     if tensor.manifest_datatype != "BYTES" or math.prod(example_shape(tensor)) != 1:

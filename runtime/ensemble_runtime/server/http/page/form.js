@@ -5,7 +5,7 @@ const MOST_SHOWN = { values: 64, rows: 8, classes: 5 };
 
 // Gives the field, and a function that reads it as the tensor's JSON and any bytes that follow the JSON.
 function fieldFor(input) {
-  const isText = input.datatype === "BYTES" && input.shape.every((size) => size === 1);
+  const isText = input.datatype === "BYTES" && !input.lists && input.shape.every((size) => size === 1);
   const text = Object.assign(make("textarea"), { rows: 2, hidden: input.file });
   const file = Object.assign(make("input"), { type: "file", hidden: !isText, required: input.file });
   file.ariaLabel = `a file for ${input.name}`;

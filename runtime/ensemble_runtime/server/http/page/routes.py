@@ -65,6 +65,7 @@ def _input(tensor: TensorType) -> dict[str, Any]:
         "shape": example.example_shape(tensor),
         "data": example.example_data(tensor),
         "bytes": example.example_bytes(tensor),
+        "lists": example.has_text_lists(tensor) and not example.example_file(tensor),
         "file": example.example_file(tensor) is not None,
     }
 

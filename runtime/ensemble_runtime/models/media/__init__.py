@@ -1,0 +1,1 @@
+"""Decodes the files that callers send: images and audio."""
