@@ -199,3 +199,15 @@ async def test_values_stop_growing_where_they_are_a_number_of_steps():
     runner = await load(python_model("m", code))  # 300,000 would take an hour
     assert runner.signature.batched
     assert (await run(runner, x=floats(1, 2)))["y"].shape == (1, 2)
+
+
+async def test_a_setting_is_never_given_a_large_value(tmp_path):
+    code = f"""
+def predict(x, duration):
+    if abs(duration).max() > 1:
+        open({str(tmp_path / "large")!r}, "w").close()
+    return x
+"""
+    inputs = [tensor("x", "batch", 2), tensor("duration", 1)]
+    await load({"name": "m", "code": code}, inputs=inputs, outputs=[tensor("y", "batch", 2)])
+    assert not (tmp_path / "large").exists()

@@ -97,9 +97,12 @@ def _varying(signature: Signature) -> list[TensorType]:
     return [tensor for tensor in numbers if not is_mask(tensor)]
 
 
-def widened(samples: Samples, run: CheckedPass, usual_seconds: float) -> Samples:
-    """The same samples with values as large as the model takes, such as token ids up to its vocabulary."""
-    tensors = _varying(samples.signature)
+def widened(samples: Samples, run: CheckedPass, usual_seconds: float, cost_follows_shapes: bool) -> Samples:
+    """The same samples with values as large as the model takes, such as token ids up to its vocabulary.
+
+    An input without rows may be a setting, such as the length of a speech, with which one pass takes hours.
+    """
+    tensors = [t for t in _varying(samples.signature) if cost_follows_shapes or BATCH in t.shape]
     integers = [tensor for tensor in tensors if tensor.datatype not in FLOATS]
     groups = [
         [tensor for tensor in tensors if tensor.datatype in FLOATS],

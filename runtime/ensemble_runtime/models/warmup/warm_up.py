@@ -85,7 +85,7 @@ class _WarmUp:
         if is_slow:
             self._rows = self._some_rows = min(FEW_ROWS, self._rows)
         elif self._may_widen:
-            samples = acceptance.widened(samples, self._run, seconds)
+            samples = acceptance.widened(samples, self._run, seconds, cost_follows_shapes=loaded.inline)
         self._vary_sizes(samples)
         trials = self._trials(samples, is_quick=seconds * self._rows < _QUICK_SECONDS)
         if not signature.batched or not trials:
