@@ -135,6 +135,14 @@ async def test_rows_that_the_graph_itself_fixes_stay_fixed(tmp_path):
     assert runner.signature.batched and runner.max_rows == 1
 
 
+async def test_an_input_with_no_rank_is_a_scalar_if_it_has_a_default(tmp_path):
+    path = saved(tmp_path, "g (float[N, 3] x, float[] scale) => (float[] y) { y = Mul(x, scale) }")
+    runner = await load(path, inputs=[{"name": "scale", "default": 2}])
+    assert described(runner.signature.inputs) == {"x": "FP32 [batch, 3]", "scale": "FP32 []"}
+    with pytest.raises(LoadError, match="does not give the rank of 'scale', 'y'"):
+        await load(path, inputs=[{"name": "x", "shape": ["batch", 3]}])
+
+
 async def test_a_stored_input_that_the_manifest_lists_comes_from_the_request(tmp_path):
     runner = await load(saved(tmp_path, f"g {GRAPHS['weights among the inputs'][0]}"), inputs=[{"name": "w"}])
     assert_same(await served(runner, x=floats(5, 2), w=floats(2)), {"y": floats(5, 2) * floats(2)})
@@ -145,7 +153,11 @@ async def test_an_unlisted_output_does_not_stand_in_the_way_of_batching(tmp_path
     graph = "g (float[N, 3] x) => (float total, float[N, 400] y) { y = MatMul(x, w) total = ReduceSum(y) }"
     model = onnx.load(saved(tmp_path, graph))
     model.graph.initializer.append(weights)
-    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    (tmp_path / "..data").mkdir()  # laid out as a ConfigMap is
+    onnx.save(model, tmp_path / "..data/model.onnx", save_as_external_data=True, location="weights.bin")
+    (tmp_path / "model.onnx").unlink()
+    for name in ("model.onnx", "weights.bin"):
+        (tmp_path / name).symlink_to(f"..data/{name}")
     assert not (await load(tmp_path / "model.onnx")).signature.batched
     runner = await load(tmp_path / "model.onnx", outputs=[{"name": "y"}])
     assert runner.signature.batched

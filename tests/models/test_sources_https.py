@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -175,3 +176,14 @@ def test_progress_shows_only_on_a_terminal(server, monkeypatch, terminal):
     monkeypatch.setattr(sys, "stderr", stderr)
     fetch(server.url)
     assert ("model.onnx:   0%" in stderr.getvalue()) == terminal
+
+
+def test_a_downloaded_archive_is_unpacked_and_pinned_by_its_own_digest(server):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        archive.writestr("export/model.onnx", WEIGHTS)
+    server.body = packed.getvalue()
+    artifact = fetch(
+        f"https://127.0.0.1:{server.server_port}/model.zip?signature=1", sha256=sha256(server.body)
+    )
+    assert (artifact.path / "model.onnx").read_bytes() == WEIGHTS

@@ -105,6 +105,11 @@ def test_values_of_mixed_types_come_back_as_written(stage):
     assert stage.put(written)["spec"] == written["spec"]
 
 
+def test_models_that_are_all_exposed_need_no_combine(stage):
+    written = ensemble("demo", models=[{**model(name), "expose": True} for name in "ab"])
+    assert stage.put(written)["spec"] == written["spec"]
+
+
 def test_a_new_service_is_not_mistaken_for_a_ready_one(stage):
     assert stage.put(pair())["status"] == {"observedGeneration": -1}
 

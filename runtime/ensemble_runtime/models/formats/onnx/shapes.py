@@ -48,22 +48,29 @@ def allowing_manifest(
     by_name = counterparts(role, [tensor.name for tensor in tensors], written)
 
     def allowing(tensor: TensorType) -> TensorType:
-        shape = by_name[tensor.name].shape if tensor.name in by_name else None
-        if shape is None or tensor.is_json:
+        ours = by_name.get(tensor.name)
+        if ours is None or tensor.is_json:
             return tensor
-        return replace(tensor, shape=_allowing(tensor.shape, shape), lenient=None)
+        if ours.shape is not None:
+            return replace(tensor, shape=_allowing(tensor.shape, ours.shape), lenient=None)
+        if tensor.lenient and ours.default is not None:  # a default has no other rank to go by
+            return replace(tensor, shape=(), lenient=None)
+        return tensor
 
     return tuple(map(allowing, tensors))
 
 
 def narrowed(inputs: Sequence[TensorType], written: Sequence[Tensor]) -> list[TensorType]:
-    """The inputs, with the sizes that the manifest fixes. The graph may take no others."""
+    """The inputs, with the manifest's fixed sizes and defaults. The graph may take no others."""
     by_name = counterparts("input", [tensor.name for tensor in inputs], written)
 
     def narrow(tensor: TensorType) -> TensorType:
-        ours = (by_name[tensor.name].shape if tensor.name in by_name else None) or tensor.shape
-        pairs = zip(tensor.shape, ours, strict=False)
-        return replace(tensor, shape=tuple(b if isinstance(b, int) and b != ANY else a for a, b in pairs))
+        ours = by_name.get(tensor.name)
+        if ours is None:
+            return tensor
+        pairs = zip(tensor.shape, ours.shape or tensor.shape, strict=False)
+        shape = tuple(b if isinstance(b, int) and b != ANY else a for a, b in pairs)
+        return replace(tensor, shape=shape, default=ours.default)
 
     return list(map(narrow, inputs))
 
