@@ -49,6 +49,7 @@ class Batcher:
         self.max_rows = inner.max_rows if self._signature.batched else 1
         self._inner = inner
         self._loop = asyncio.get_running_loop()
+        self._layouts = rows.Layouts(self._signature)
         self._queue: Queue[Entry] = Queue(policy if self._signature.batched else Policy(), self.max_rows)
         self._flow = Flow(inner, policy, self._queue, linked)
         self._pass_cost = PassCost()
@@ -77,7 +78,7 @@ class Batcher:
 
         `inputs` are stacked. For a batched model, those without `batch` must be equal for all requests.
         """
-        layout = rows.layout_of(self._signature, rows.of_request(inputs, 0))
+        layout = self._layouts.of(rows.of_request(inputs, 0))
         admitted, refusal = self.admit(count, layout.rows, call.priority, call.deadline - self._loop.time())
         if refusal:
             self._loop.call_soon(deliver, range(admitted, count), refusal)
@@ -94,7 +95,7 @@ class Batcher:
 
         A batch that fails is halved here, beside the model, because crossing a link costs more than a pass.
         """
-        layout = rows.layout_of(self._signature, inputs)
+        layout = self._layouts.of(inputs)
         if not 1 <= call.requests <= max(layout.rows, 1) or layout.rows % call.requests:
             raise InvalidError(f"{call.requests} requests cannot have equal shares of {layout.rows} rows")
         if not call.suspect:  # a second try has been admitted already

@@ -17,6 +17,7 @@ from ensemble_runtime.signature import BATCH, Signature, Sizes, TensorType
 from ensemble_runtime.tensors import DTYPES, Array, Tensors, scalar, to_bytes
 
 _ALL = slice(None)
+_KNOWN_LAYOUTS = 4096
 
 
 class Layout(NamedTuple):
@@ -46,6 +47,26 @@ def layout_of(signature: Signature, inputs: Tensors) -> Layout:
         else:
             key.append(tuple(n for dim, n in zip(tensor.shape, array.shape, strict=True) if dim not in free))
     return Layout(sizes[BATCH], tuple(key), extent_of(signature, sizes), sizes)
+
+
+class Layouts:
+    """`layout_of`, remembered by shape. An input without `batch` rules that out, since its value counts."""
+
+    def __init__(self, signature: Signature) -> None:
+        self._signature = signature
+        self._by_shape = all(BATCH in t.shape for t in signature.inputs)
+        self._known: dict[Hashable, Layout] = {}
+
+    def of(self, inputs: Tensors) -> Layout:
+        if not self._by_shape:
+            return layout_of(self._signature, inputs)
+        shapes = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
+        layout = self._known.get(shapes)
+        if layout is None:
+            if len(self._known) >= _KNOWN_LAYOUTS:
+                self._known.clear()
+            layout = self._known[shapes] = layout_of(self._signature, inputs)
+        return layout
 
 
 def of_request(stacked: Tensors, index: int) -> Tensors:

@@ -76,6 +76,7 @@ class Endpoint:
         self._delays = any(model.policy.delay for model in models)
         self._default_options = Options()
         self._default_timeout = Timeout(timeout, "`spec.timeout`")
+        self._layouts = rows.Layouts(self.signature)
         self._route = lru_cache(256)(partial(route_of, plan))
         self._groups: dict[Hashable, _Group] = {}  # those that have not started, oldest first
         self._arrivals = 0
@@ -178,7 +179,7 @@ class Endpoint:
         return caller
 
     def _open(self, inputs: Tensors, options: Options, emit: Emit | None) -> _Group:
-        rows_each = rows.layout_of(self.signature, inputs).rows  # which checks the shapes, for all that join
+        rows_each = self._layouts.of(inputs).rows  # which checks the shapes, for all that join
         size = sum([array.nbytes for array in inputs.values()])
         fitting = min(
             max(self.max_rows, _GROUP_ROWS) // max(rows_each, 1), limits.GROUP_BYTES // max(size, 1)
