@@ -36,6 +36,7 @@ class TensorType:
     takes_numbers: bool = False  # an input that takes those of any datatype; see graph/numbers.py
     # What may differ from `shape`, where that is only an annotation: any size but the rows, or the rank too.
     lenient: Literal["sizes", "rank"] | None = None
+    optional: bool = False  # an input that the model can do without, though it has no default
     # Not compared, since it may come from computed values, and replicas must have equal signatures.
     holds: Holds | None = field(default=None, compare=False)
     seen_shape: tuple[Dim, ...] | None = field(default=None, compare=False)  # with the warm-up's sizes
@@ -49,6 +50,10 @@ class TensorType:
     @property
     def manifest_datatype(self) -> str:
         return "JSON" if self.is_json else self.datatype
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is None and not self.optional
 
     @cached_property
     def batch_axis(self) -> int | None:
@@ -95,6 +100,10 @@ class Signature:
     def nullable_inputs(self) -> frozenset[str]:
         return frozenset(tensor.name for tensor in self.inputs if tensor.nullable)
 
+    @cached_property
+    def required_inputs(self) -> frozenset[str]:
+        return frozenset(tensor.name for tensor in self.inputs if tensor.is_required)
+
     def unbatched(self) -> Self:
         """The same tensors, without the promise that rows are independent."""
         taken = {dim for tensor in (*self.inputs, *self.outputs) for dim in tensor.shape}
@@ -123,7 +132,7 @@ def _check(
     for tensor in expected:
         array = given.get(tensor.name)
         if array is None:
-            if tensor.default is None:
+            if tensor.is_required:
                 raise error(_wrong_names(role, expected, given))
             continue
         found += 1
@@ -156,5 +165,5 @@ def _wrong_names(role: str, expected: tuple[TensorType, ...], given: Tensors) ->
     names = [tensor.name for tensor in expected]
     if unknown := [name for name in given if name not in names]:
         return f"unknown {role} {listed(unknown)}; the {role}s are {listed(names)}"
-    missing = [tensor for tensor in expected if tensor.name not in given and tensor.default is None]
+    missing = [tensor for tensor in expected if tensor.name not in given and tensor.is_required]
     return "; ".join(f"missing {role} {tensor.name!r} ({tensor})" for tensor in missing)

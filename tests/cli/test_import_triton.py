@@ -8,6 +8,7 @@ import yaml
 from click.testing import CliRunner
 
 from ensemblectl.main import main
+from tests.models.triton_models import write
 from tests.serving import serve, service
 
 ENSEMBLE = """
@@ -136,6 +137,26 @@ def test_a_three_step_repository_gives_the_answers_of_the_plain_models(root):
         assert served.http.get(served.model_url).json()["outputs"][0]["labels"] == ["no", "y", "1e3"]
     np.testing.assert_allclose(outputs["y"], probs, atol=1e-6)
     assert outputs["BEST"].tolist() == best[:, None].tolist()
+
+
+def test_a_batch_axis_is_added_and_dropped_between_models_with_and_without_one(tmp_path):
+    root = tmp_path / "models"
+    tensors = (
+        'input { name: "x" data_type: TYPE_FP32 dims: -1 } output { name: "y" data_type: TYPE_FP32 dims: -1 }'
+    )
+    steps = ""
+    for name, most, source, result in (("a", 4, "x", "p"), ("b", 0, "p", "q"), ("c", 4, "q", "y")):
+        write(
+            root / name,
+            f"{tensors} max_batch_size: {most}",
+            "def respond(s, r, x): return answer(x * 10 + x.ndim)",
+        )
+        maps = f'input_map {{ key: "x" value: "{source}" }} output_map {{ key: "y" value: "{result}" }}'
+        steps += f'step {{ model_name: "{name}" model_version: -1 {maps} }}'
+    add(root, "all", f'platform: "ensemble" {tensors} ensemble_scheduling {{ {steps} }}')
+    imported(root)
+    with serve(tmp_path / "service.yaml") as served:
+        assert served.infer({"x": np.float32([3, 4])})["y"].tolist() == [3212, 4212]
 
 
 def test_batching_and_instances_are_translated(root):

@@ -1,4 +1,4 @@
-"""A model.py of Triton's Python backend. The expected values are those that Triton 2.51 gives."""
+"""A model.py of Triton's Python backend, as `format: triton` runs it."""
 
 import json
 import textwrap
@@ -12,41 +12,14 @@ from ensemble_runtime.batching.whole_requests import WholeRequestBatcher
 from ensemble_runtime.errors import InvalidError, LoadError, ModelError, UnavailableError
 from tests.batching.stubs import ask, results
 from tests.models.loading import load
+from tests.models.triton_models import write
 from tests.serving import serve, service
 
 X = 'input { name: "x" data_type: TYPE_FP32 dims: -1 }'
 Y = 'output { name: "y" data_type: TYPE_FP32 dims: -1 }'
 TEXT = 'output { name: "y" data_type: TYPE_STRING dims: 1 }'
 BATCHED = f"{X} {Y} max_batch_size: 4 dynamic_batching {{}}"
-MODEL = """
-import json
-import numpy as np
-import triton_python_backend_utils as pb
-
-def answer(value):
-    return pb.InferenceResponse([pb.Tensor("y", value)])
-
-class TritonPythonModel:
-    def initialize(self, args):
-        self.args = args
-
-    def execute(self, requests):
-        self.count = len(requests)
-        return [self.respond(r, pb.get_input_tensor_by_name(r, "x").as_numpy()) for r in requests]
-
-    def respond(self, request, x):
-        return answer(x)
-"""
 COUNTS = "def respond(self, request, x): return answer(np.float32([[self.count]]))"
-
-
-def write(folder, config, methods="", version=1):
-    """`methods` replace those of MODEL."""
-    (folder / str(version)).mkdir(parents=True, exist_ok=True)
-    if config is not None:
-        (folder / "config.pbtxt").write_text(config)
-    (folder / f"{version}/model.py").write_text(MODEL + textwrap.indent(textwrap.dedent(methods), "    "))
-    return folder
 
 
 async def queue(folder, **fields):
@@ -136,6 +109,21 @@ async def test_auto_complete_config_stands_in_for_the_file(tmp_path):
     """
     folder = write(tmp_path, None, textwrap.dedent(methods) + COUNTS)
     assert await answers(folder, [[1]], [[1]], [[1]]) == [[[2]], [[2]], [[1]]]
+
+
+async def test_the_manifest_may_choose_outputs_and_give_them_an_activation(tmp_path):
+    folder = write(tmp_path, f'{X} {Y} output {{ name: "z" data_type: TYPE_FP32 dims: 1 }}')
+    front = await queue(folder, outputs=[{"name": "y", "activation": "sigmoid"}])
+    assert [tensor.name for tensor in front.signature.outputs] == ["y"]
+    assert await results(ask(front, [0])) == [[0.5]]
+
+
+async def test_a_folder_for_another_backend_is_refused_by_name(tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/model.plan").touch()
+    (tmp_path / "config.pbtxt").write_text(BATCHED)
+    with pytest.raises(LoadError, match="TensorRT backend"):
+        await load(tmp_path)
 
 
 async def test_reshape_is_applied_on_the_way_in_and_out(tmp_path):
@@ -240,6 +228,25 @@ async def test_each_model_imports_its_own_files(tmp_path):
 async def test_what_cannot_run_is_refused_at_load(tmp_path, config, methods, fields, told):
     with pytest.raises(LoadError, match=told):
         await load(write(tmp_path, config, methods), **fields)
+
+
+def test_an_optional_input_may_be_left_out_by_the_caller_or_by_a_step(tmp_path):
+    config = f'{BATCHED} input {{ name: "scale" data_type: TYPE_FP32 dims: 1 optional: true }}'
+    methods = """
+    def respond(self, request, x):
+        scale = pb.get_input_tensor_by_name(request, "scale")
+        return answer(x + 1 if scale is None else x * scale.as_numpy())
+    """
+    spec = {
+        "models": [{"name": "m", "uri": str(write(tmp_path, config, methods))}],
+        "steps": [{"name": "a", "model": "m"}, {"name": "b", "model": "m", "inputs": {"x": "a.y"}}],
+    }
+    x = np.float32([[2]])
+    with serve(service(spec), split=True) as served:
+        assert served.infer({"x": x})["y"] == 4
+        assert served.infer({"x": x, "scale": np.float32([[10]])})["y"] == 21
+        inputs = served.http.get(f"{served.model_url}/config").json()["input"]
+    assert {tensor["name"]: tensor["optional"] for tensor in inputs} == {"x": False, "scale": True}
 
 
 @pytest.mark.parametrize("split", [False, True])

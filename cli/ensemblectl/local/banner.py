@@ -26,7 +26,7 @@ def banner(pod: Pod) -> str:
     if pod.keys.required:
         lines.append("Calls need one of the keys of `spec.auth`: put it in $ENSEMBLE_KEY")
     first = pod.endpoints[pod.names[0]]
-    values = [f"{t.name}={_example(t)}" for t in first.signature.inputs if t.default is None]
+    values = [f"{t.name}={_example(t)}" for t in first.signature.inputs if t.is_required]
     lines.append(f"Try: {shlex.join(['ensemblectl', 'infer', f'{url}/v2/models/{first.name}', *values])}")
     return "\n".join(map(printable, lines))
 

@@ -10,6 +10,7 @@ from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.triton_repository.support import Unsupported, unsupported
 from ensemble_runtime.spec.fields import ALIAS_PATTERN
 from ensemble_runtime.spec.service import API_VERSION, KIND, REQUEST, ROUTER
+from ensemblectl.triton.batch_axis import Declared, batch_axis_change, declared_tensors
 from ensemblectl.triton.model import Fields, Translated, leftovers, translate_model, version_of
 from ensemblectl.triton.repository import ModelRepository
 
@@ -110,14 +111,14 @@ class _Service:
             (role, tensor["name"]): tensor for role in ("inputs", "outputs") for tensor in entry.get(role, ())
         }
         wires = {
-            tensor: self._reshape(entry, outside[key], own[key], source)
+            tensor: self._reshape(entry["name"], outside[key], own[key], source)
             if (key := ("inputs", tensor)) in outside
             else source
             for tensor, source in inputs.items()
         }
         step = self._step(entry["name"], {"model": entry["name"]}, wires)
         return lambda tensor: (
-            self._reshape(entry, own[key], outside[key], f"{step}.{tensor}")
+            self._reshape(entry["name"], own[key], outside[key], f"{step}.{tensor}")
             if (key := ("outputs", tensor)) in outside
             else f"{step}.{tensor}"
         )
@@ -141,18 +142,29 @@ class _Service:
         self._within.append(name)
         known = dict(inputs)
 
-        def reference(tensor: str) -> str:
+        declared = declared_tensors(self._repository, name, "input")
+        results = declared_tensors(self._repository, name, "output")
+
+        def reference(tensor: str, reader: str, wanted: Declared | None) -> str:
             if tensor not in known:
                 raise LoadError(f"ensemble {name!r}: no input or step gives the tensor {tensor!r}")
+            if change := batch_axis_change(tensor, declared.get(tensor), wanted):
+                return self._reshape(reader, *change, known[tensor])
             return known[tensor]
 
         for step in _in_order(name, config.ensemble_scheduling.step):
-            wires = {theirs: reference(ours) for theirs, ours in sorted(step.input_map.items())}
+            taken = declared_tensors(self._repository, step.model_name, "input")
+            given = declared_tensors(self._repository, step.model_name, "output")
+            wires = {
+                theirs: reference(ours, step.model_name, taken.get(theirs))
+                for theirs, ours in sorted(step.input_map.items())
+            }
             outputs = self._call(step.model_name, step.model_version, wires)
             known |= {ours: outputs(theirs) for theirs, ours in sorted(step.output_map.items())}
+            declared |= {ours: given[theirs] for theirs, ours in step.output_map.items() if theirs in given}
         self._within.pop()
         self._notes += leftovers(name, _rest_of(config))
-        return reference
+        return lambda tensor: reference(tensor, name, results.get(tensor))
 
     def _step(self, model: str, called: Fields, inputs: Mapping[str, str]) -> str:
         if len(self._steps) >= _MOST_STEPS:
@@ -161,10 +173,10 @@ class _Service:
         self._steps.append({"name": name, **called, **({"inputs": inputs} if inputs else {})})
         return name
 
-    def _reshape(self, model: Fields, source: Fields, target: Fields, reference: str) -> str:
-        """Triton's `reshape`, as a step in the router."""
+    def _reshape(self, model: str, source: Fields, target: Fields, reference: str) -> str:
+        """A change of shape that Triton makes by itself, as a step in the router."""
         shapes = [[dim if isinstance(dim, int) else -1 for dim in t["shape"]] for t in (source, target)]
-        label = _label(f"{model['name'][:24]}-{source['name'][:20]}-reshape", self._taken())
+        label = _label(f"{model[:24]}-{source['name'][:20]}-reshape", self._taken())
         self._models.append(
             {
                 "name": label,
@@ -196,6 +208,8 @@ def _rest_of(config: Any) -> Any:
     for tensor in (*config.input, *config.output):
         tensor.ClearField("data_type")
         tensor.ClearField("dims")
+    for tensor in config.input:
+        tensor.ClearField("optional")  # it is so if the models that read it can do without
     if not any(step.model_namespace for step in config.ensemble_scheduling.step):
         config.ensemble_scheduling.ClearField("step")
     if not config.ensemble_scheduling.ListFields():

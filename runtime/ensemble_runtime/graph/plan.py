@@ -119,7 +119,7 @@ class _Planner:
         mapping = step.inputs
         for name in mapping.keys() - wanted.keys():
             raise LoadError(f"inputs.{name}: the model has no such input; {choices(name, wanted)}")
-        if left := [name for name, t in wanted.items() if name not in mapping and t.default is None]:
+        if left := [name for name, t in wanted.items() if name not in mapping and t.is_required]:
             raise LoadError(f"`inputs` must also map {listed(left)}")
         inputs = {name: self.wire(reference, f"inputs.{name}") for name, reference in mapping.items()}
         conversions = {}

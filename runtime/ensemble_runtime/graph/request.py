@@ -66,13 +66,14 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
         described = "; ".join(f"step {step!r} takes {tensor}" for step, tensor in readers)
         raise LoadError(f"no tensor can be {REQUEST}.{name} for every step that reads it: {described}")
     datatype = datatypes.pop()
-    optional = all(tensor.default is not None for tensor in tensors)
-    defaults = (tensor.default for tensor in tensors if optional and tensor.datatype == datatype)
+    have_defaults = all(tensor.default is not None for tensor in tensors)
+    defaults = (tensor.default for tensor in tensors if have_defaults and tensor.datatype == datatype)
     return TensorType(
         name,
         datatype,
         shape,
-        default=next(defaults, 0 if optional else None),  # each model still gets its own
+        default=next(defaults, 0 if have_defaults else None),  # each model still gets its own
+        optional=not have_defaults and not any(tensor.is_required for tensor in tensors),
         broadcast=any(tensor.broadcast for tensor in tensors),
         is_json=any(tensor.is_json for tensor in tensors),
         nullable=any(tensor.nullable for tensor in tensors),

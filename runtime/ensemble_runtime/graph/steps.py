@@ -46,7 +46,7 @@ def model_inputs(
 ) -> ModelInputs | Partial | ServingError | None:
     """None while the step must wait, and its result if that is known without the model.
 
-    `given` names the tensors that the requests brought. For the others, each model has its own default.
+    `given` names the tensors that the requests brought. For others, a model has a default or does without.
     """
     waiting = False
     for read in node.reads:
@@ -61,7 +61,7 @@ def model_inputs(
     inputs = {}
     is_empty = False
     for name, (step, tensor) in node.inputs.items():
-        if step != REQUEST or tensor in given or name not in node.defaults:
+        if step != REQUEST or tensor in given or name in signature.required_inputs:
             inputs[name] = _tensor(results[step], step, tensor)
             is_empty = is_empty or not inputs[name].size
     if is_empty:

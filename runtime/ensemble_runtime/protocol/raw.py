@@ -10,7 +10,7 @@ from ensemble_runtime.tensors import DTYPES, from_bytes, strings
 
 def raw_request(signature: Signature, body: bytes) -> Request:
     """The body is one row of the only input, such as a photo. The outputs go back in binary."""
-    needed = [tensor for tensor in signature.inputs if tensor.default is None]
+    needed = [tensor for tensor in signature.inputs if tensor.is_required]
     if len(needed) != 1:
         raise InvalidError(
             f"a raw body can be only one input, but the model takes {listed(t.name for t in needed)}"

@@ -50,9 +50,7 @@ def format_of(setup: Setup) -> str:
     path = setup.path
     if model.format or model.is_python or path is None:
         return model.format or "python"
-    if (path / "config.pbtxt").is_file() or any(
-        file.parent.name.isdecimal() for file in path.glob("*/model.py")
-    ):
+    if any(file.parent.name.isdecimal() for file in path.glob("*/model.py")):
         return "triton"
     if (path / "MLmodel").is_file() and not model.task:
         return "mlflow"
@@ -68,6 +66,8 @@ def format_of(setup: Setup) -> str:
     if not is_python:
         others = [name for name in found if name != "python"]
         found = others or sorted(set(tabular_files.found_in(path).values())) or found
+    if found in ([], ["python"]) and (path / "config.pbtxt").is_file():
+        return "triton"  # which also says why another of Triton's backends cannot be served
     if len(found) != 1:
         raise LoadError(
             f"cannot tell the format of {path.name!r}; set `format` to one of {listed(found or _FORMATS)}"

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import linecache
 import sys
-import traceback
 import types
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,8 @@ from typing import Any
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.calling import caller
 from ensemble_runtime.models.formats.sibling_imports import importing_from, is_from
+from ensemble_runtime.models.formats.user_code import load_error
 from ensemble_runtime.models.interface import Loaded, Setup, files_in
-from ensemble_runtime.models.running.forward import describe
 from ensemble_runtime.models.signatures.declared import signature_of
 from ensemble_runtime.models.warmup.state import checksum
 from ensemble_runtime.signature import Signature
@@ -43,14 +42,7 @@ def load(setup: Setup) -> Loaded:
     except LoadError:
         raise
     except (Exception, SystemExit) as error:
-        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == filename]
-        where = f" (line {lines[-1]} of {Path(filename).name})" if lines else ""
-        hint = "; add it to `requirements`" if isinstance(error, ModuleNotFoundError) else ""
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton_python_backend_utils":
-            hint = (
-                "; for a Triton model, point `uri` at the folder with config.pbtxt and set `format: triton`"
-            )
-        raise LoadError(f"{describe(error)}{where}{hint}") from error
+        raise load_error(error, lambda other: other == filename) from error
     if not callable(target):
         raise LoadError(f"{name!r} cannot be called; it must be a function, or a class with __call__")
     if model.options and not inspect.isclass(entry):

@@ -87,6 +87,7 @@ def _amend(role: str, found: TensorType, written: Tensor) -> TensorType:
         found.default if written.default is None else written.default,
         labels,
         broadcast=found.broadcast,
+        optional=found.optional,
         nullable=found.nullable,
         takes_numbers=found.takes_numbers,
         lenient=found.lenient,

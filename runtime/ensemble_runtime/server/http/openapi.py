@@ -49,7 +49,7 @@ def document(pod: Pod) -> Schema:
 
 def _model_paths(endpoint: Endpoint) -> Schema:
     name, signature = endpoint.name, endpoint.signature
-    needed = [tensor for tensor in signature.inputs if tensor.default is None]
+    needed = [tensor for tensor in signature.inputs if tensor.is_required]
     wanted = _object({"name": {"enum": [t.name for t in signature.outputs]}}, {"parameters": _PARAMETERS})
     request = _object(
         {"inputs": _tensors(signature.inputs)},

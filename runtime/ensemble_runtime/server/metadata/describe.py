@@ -56,7 +56,7 @@ def model_config(endpoint: Endpoint) -> dict[str, Any]:
         "name": endpoint.name,
         "platform": PLATFORM,
         "max_batch_size": endpoint.max_rows if batched else 0,
-        "input": [described(tensor) | {"optional": tensor.default is not None} for tensor in inputs],
+        "input": [described(tensor) | {"optional": not tensor.is_required} for tensor in inputs],
         "output": [described(tensor) for tensor in outputs],
         **({"dynamic_batching": {}} if batched else {}),
     }

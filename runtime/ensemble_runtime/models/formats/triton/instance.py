@@ -9,7 +9,6 @@ import asyncio
 import inspect
 import itertools
 import sys
-import traceback
 import types
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +21,7 @@ from ensemble_runtime.models.formats.sibling_imports import importing_from
 from ensemble_runtime.models.formats.triton import backend_utils
 from ensemble_runtime.models.formats.triton.backend_utils import InferenceRequest, InferenceResponse
 from ensemble_runtime.models.formats.triton.model_config import ModelConfig
-from ensemble_runtime.models.running.forward import describe
+from ensemble_runtime.models.formats.user_code import load_error
 from ensemble_runtime.models.triton_repository.folder import Config
 
 _numbers = itertools.count()
@@ -67,11 +66,7 @@ class Instance:
         except LoadError:
             raise
         except (Exception, SystemExit) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if Path(frame.filename).is_relative_to(folder)]
-            where = f" (line {own[-1].lineno} of {Path(own[-1].filename).name})" if own else ""
-            hint = "; add it to `requirements`" if isinstance(error, ModuleNotFoundError) else ""
-            raise LoadError(f"{describe(error)}{where}{hint}") from error
+            raise load_error(error, lambda file: Path(file).is_relative_to(folder)) from error
 
     def _import(self) -> None:
         backend_utils.current.model_dir = str(self._version)

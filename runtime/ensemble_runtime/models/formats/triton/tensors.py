@@ -20,7 +20,7 @@ from ensemble_runtime.models.formats.triton.backend_utils import (
     Tensor,
     TritonError,
 )
-from ensemble_runtime.models.signatures.declared import signature_of
+from ensemble_runtime.models.signatures.declared import served_outputs, signature_of
 from ensemble_runtime.models.signatures.scores import activated
 from ensemble_runtime.models.triton_repository.folder import CONFIG_FILE, Config, datatype_of, read_labels
 from ensemble_runtime.signature import ANY, Signature, TensorType
@@ -102,14 +102,15 @@ class Converter:
 def _signature(model: Model, folder: Path, config: Config) -> Signature:
     if not config.input or not config.output:
         raise LoadError(f"neither {CONFIG_FILE} nor auto_complete_config() lists its inputs and outputs")
-    found = Signature(
-        inputs=tuple(_type(folder, config, tensor) for tensor in config.input),
-        outputs=tuple(_type(folder, config, tensor) for tensor in config.output),
-    )
-    for written, own in ((model.inputs, found.inputs), (model.outputs, found.outputs)):
+    for written, own in ((model.inputs, config.input), (model.outputs, config.output)):
         names = [tensor.name for tensor in own]
         if unknown := [tensor.name for tensor in written if tensor.name not in names]:
             raise LoadError(f"{CONFIG_FILE} has no {listed(unknown)} among {listed(names)}")
+    served = served_outputs([tensor.name for tensor in config.output], model)
+    found = Signature(
+        inputs=tuple(_type(folder, config, tensor) for tensor in config.input),
+        outputs=tuple(_type(folder, config, tensor) for tensor in config.output if tensor.name in served),
+    )
     signature = signature_of(model, found)
     if signature.batched:
         raise LoadError(
@@ -124,7 +125,8 @@ def _type(folder: Path, config: Config, tensor: Any) -> TensorType:
     shape = ("rows", *tensor.dims) if config.max_batch_size else tuple(tensor.dims)
     labels = tuple(read_labels(folder, tensor)) if getattr(tensor, "label_filename", "") else ()
     fit = labels and labels_fit(len(labels), datatype=datatype, shape=shape)
-    return TensorType(tensor.name, datatype, shape, labels=labels if fit else None)
+    optional = getattr(tensor, "optional", False)
+    return TensorType(tensor.name, datatype, shape, labels=labels if fit else None, optional=optional)
 
 
 def _reshaped(array: Array, shapes: tuple[list[int], list[int]] | None) -> Array:

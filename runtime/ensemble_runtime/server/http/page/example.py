@@ -54,7 +54,7 @@ def curl(signature: Signature, key: bool) -> str:
     """A POSIX shell command, less the URL at its end, which only the browser knows."""
     inputs, writers = [], []
     for tensor in signature.inputs:
-        if tensor.default is not None:
+        if not tensor.is_required:
             continue
         entry: dict[str, Any] = {
             "name": tensor.name,
