@@ -48,7 +48,6 @@ class Reader:
         self._sockets = Sockets(port)
         self._connections: defaultdict[str, Connection] = defaultdict(Connection)
         self._waiting: dict[Read, _Call] = {}
-        self._aborts: set[asyncio.Task[None]] = set()  # the loop itself keeps no task alive
         self._timer: asyncio.TimerHandle | None = None
         self._trim_until = 0.0
 
@@ -136,11 +135,18 @@ class Reader:
         """End the call, which ends its read. Cancelling the read would leak a message that had just come."""
         if call := self._waiting.pop(read, None):
             call.refusal = error
-            abort = self._loop.create_task(_abort(call.context, code_of(error), text_of(error)))
-            abort.add_done_callback(self._aborts.discard)
-            self._aborts.add(abort)
+            _abort_at_once(call.context, error)
 
 
-async def _abort(context: Context, code: grpc.StatusCode, text: str) -> None:
-    with contextlib.suppress(grpc.aio.BaseError):  # an abort always ends by raising
-        await context.abort(code, text)
+def _abort_at_once(context: Context, error: ServingError) -> None:
+    """Run the abort without a task.
+
+    A task would wait behind grpcio's copying of whole messages, while this call's bytes went on coming.
+    """
+    aborting = context.abort(code_of(error), text_of(error))
+
+    def step(_: object = None) -> None:
+        with contextlib.suppress(grpc.aio.BaseError):  # an abort always ends by raising
+            aborting.send(None).add_done_callback(step)
+
+    step()
