@@ -191,7 +191,8 @@ class Endpoint:
         oldest = next(iter(self._groups.values()), None)
         has_room = oldest is not None and self._arrivals - oldest.opened < max(self.max_rows, _GROUP_ROWS)
         quiet_turns = 0 if self._arrivals > seen else quiet_turns + 1
-        if has_room and (not quiet_turns or self._linger.goes_on(quiet_turns)):
+        expects_more = not quiet_turns or (self._linger.in_flight and self._linger.goes_on(quiet_turns))
+        if has_room and expects_more:
             self._loop.call_soon(self._gather, self._arrivals, quiet_turns)
             return
         self._is_gathering = False

@@ -17,20 +17,20 @@ _YIELD_TURN = 10
 class Linger:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._in_flight = 0
+        self.in_flight = 0
         self._overlapped_at = -math.inf
         self._until = -math.inf
 
     def call_began(self) -> None:
         """More calls are expected only if this one overlaps another, or has come right after such calls."""
         now = self._loop.time()
-        if self._in_flight or now - self._overlapped_at < _QUIET_SECONDS:
+        if self.in_flight or now - self._overlapped_at < _QUIET_SECONDS:
             self._until = now + _QUIET_SECONDS
-        self._in_flight += 1
+        self.in_flight += 1
 
     def call_ended(self) -> None:
-        self._in_flight -= 1
-        if self._in_flight:
+        self.in_flight -= 1
+        if self.in_flight:
             self._overlapped_at = self._loop.time()
 
     def goes_on(self, quiet_turns: int) -> bool:
