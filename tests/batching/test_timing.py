@@ -94,6 +94,14 @@ async def test_what_would_miss_its_deadline_is_refused_at_once_and_the_rest_is_a
     assert looptime == 4
 
 
+async def test_an_earlier_slow_call_does_not_refuse_requests_that_idle_instances_can_take():
+    model = Stub(max_rows=1, instances=8, seconds=10)
+    queue = batcher(model)
+    await ask(queue, [1])
+    model.seconds = 0.1
+    assert await results(*[ask(queue, [n], seconds=1) for n in range(8)]) == [[2 * n] for n in range(8)]
+
+
 async def test_a_small_request_is_not_refused_for_a_huge_one_that_it_will_overtake():
     front = batcher(Stub())
     huge = ask(front, range(4000), seconds=5000)

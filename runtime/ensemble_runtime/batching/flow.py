@@ -93,8 +93,9 @@ class Flow:
         # Not rounded up to whole rounds, because batches that overlap end one after another.
         batches = running + math.ceil((ahead + rows) / self._batch_rows)
         wait = max(batches * self._interval, self._seconds)
-        # A place in the very next batch is free. Refusing it would leave the batches nearly empty.
-        if ahead and ahead + rows > self._queue.max_rows and wait > usable:
+        # Rows that an idle instance or the very next batch can take are never refused: they hardly wait.
+        room = max(self.instances - running, 1) * self._queue.max_rows
+        if ahead and ahead + rows > room and wait > usable:
             return TooLateError(f"the queue is {wait:.2f}s long, past the deadline")
         return None
 
