@@ -7,6 +7,9 @@ import pytest
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, TooLargeError
+from ensemble_runtime.graph.broadcast import broadcast
+from ensemble_runtime.signature import Signature
+from ensemble_runtime.tensors import strings
 from tests.graph.graphs import build, model, only, request, tensor
 
 pytestmark = pytest.mark.looptime
@@ -58,3 +61,10 @@ async def test_the_copies_may_not_outgrow_a_request(monkeypatch):
     monkeypatch.setattr(limits, "BODY_BYTES", 100)
     with pytest.raises(TooLargeError, match="'query', repeated for each of 26 rows"):
         await only(build({}, m=scorer()), [0] * 26, query=[1])
+
+
+def test_copies_of_empty_strings_count_too(monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES", 100)
+    signature = Signature((tensor("labels BYTES batch count", broadcast=True), tensor("x FP32 batch")), ())
+    with pytest.raises(TooLargeError):
+        broadcast(signature, {"labels": strings([""] * 5, [1, 1, 5]), "x": np.zeros((1, 5), np.float32)})

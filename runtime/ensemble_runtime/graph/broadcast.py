@@ -24,7 +24,7 @@ def broadcast(signature: Signature, inputs: Tensors) -> Tensors:
 
 def _repeated(name: str, row: Array, count: int) -> Array:
     # A link sends every copy, so this may be no larger than what the caller could have sent.
-    size = sum(map(len, row.flat)) if row.dtype == object else row.nbytes
+    size = row.nbytes + (sum(map(len, row.flat)) if row.dtype == object else 0)
     if size * count > limits.BODY_BYTES:
         raise TooLargeError(
             f"input {name!r}, repeated for each of {count:,} rows, is over the limit of "
