@@ -268,6 +268,30 @@ async def test_generate_equals_each_prompt_alone_with_the_saved_settings(
     assert max(seen) == most_rows
 
 
+@pytest.mark.parametrize(
+    ("precision", "do_sample", "most_rows"), [("native", False, 1), ("native", True, 3), ("bf16", False, 3)]
+)
+async def test_in_half_precision_replies_share_a_call_only_if_sampled_or_asked_to(
+    tmp_path, monkeypatch, calls, precision, do_sample, most_rows
+):
+    monkeypatch.setattr("ensemble_runtime.models.formats.huggingface.pretrained.widen", lambda *_: None)
+    model, _ = language_model(tmp_path, "gpt2")
+    model.bfloat16().save_pretrained(tmp_path)
+    runner = await load(tmp_path, precision=precision)
+    seen = calls("GPT2LMHeadModel")
+    await run(runner, text=rows(*PROMPTS[:3]), max_new_tokens=2, do_sample=do_sample)
+    assert (runner.signature.batched, max(seen)) == (True, most_rows)
+
+
+async def test_a_chat_model_gets_the_text_as_a_users_message(tmp_path):
+    _, tokenizer = language_model(tmp_path, "gpt2")
+    tokenizer.chat_template = "u {{ messages[0].content }}{% if add_generation_prompt %} r{% endif %}"
+    tokenizer.save_pretrained(tmp_path)
+    runner = await load(tmp_path)
+    by_hand, bare = (await run(runner, text=rows("u b c r", "b c"), chat=False))["text"]
+    assert (await run(runner, text=rows("b c")))["text"][0] == by_hand != bare
+
+
 async def test_a_model_that_was_saved_to_sample_does_so_and_is_still_batched(tmp_path):
     language_model(tmp_path, "gpt2", do_sample=True, temperature=2.0)
     runner = await load(tmp_path)

@@ -1,6 +1,7 @@
 """`task: generate`: a language model's whole reply, from its own `generate` with its saved settings."""
 
 import inspect
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.formats.huggingface.tasks.task import Task, per_row, setting
 from ensemble_runtime.models.running import watchdog
 from ensemble_runtime.tensors import Array, strings
+
+log = logging.getLogger(__name__)
 
 _NEW_TOKENS = 256  # where the repository does not say
 _CALL_TOKENS = 1024  # the padding that is worth one call less, since each call takes many steps
@@ -41,7 +44,6 @@ class Generate(Task):
     inputs = (per_row("text"),)
     outputs = (per_row("text"),)
     quick = {"max_new_tokens": 4, "do_sample": False}
-    pads = True
 
     def __init__(self, pretrained: Pretrained) -> None:
         self._setup = pretrained.setup
@@ -51,6 +53,16 @@ class Generate(Task):
         self._positions = text.most_tokens(self._model, text.NO_LIMIT)
         self._pads_safely = self._padding_is_safe()
         self._is_alone = False
+        # In half precision, rounding differs enough between batches to change the likeliest token.
+        is_half = self._model.dtype.itemsize < 4
+        self._greedy_is_alone = is_half and self._setup.model.precision == "native"
+        self.pads = not is_half  # the warm-up would take that rounding for an effect of the padding
+        if self._greedy_is_alone:
+            log.warning(
+                "%s writes one reply at a time unless it samples, because in half precision a batch can "
+                "change it. To share calls, set `precision`: fp32 avoids that, and bf16 or fp16 accepts it",
+                self._setup.model.name,
+            )
 
         most = pretrained.most_tokens
         if self._continues:
@@ -89,8 +101,9 @@ class Generate(Task):
             )
         sampling = {"do_sample": do_sample, **({"temperature": temperature} if do_sample else {})}
         prompts = [self._prompt(each, chat) for each in texts]
+        alone = self._is_alone or (self._greedy_is_alone and not do_sample)
         replies: dict[int, str] = {}
-        for rows, new_tokens in self._calls(list(map(len, prompts)), max_new_tokens):
+        for rows, new_tokens in self._calls(list(map(len, prompts)), max_new_tokens, alone):
             tokens = self._generate([prompts[row] for row in rows], max_new_tokens=new_tokens, **sampling)
             replies.update(zip(rows, map(self._reply, tokens), strict=True))
         return [strings([replies[row] for row in range(len(texts))], [len(texts)])]
@@ -123,12 +136,12 @@ class Generate(Task):
         self._limit.check({"input_ids": [ids]})
         return ids
 
-    def _calls(self, lengths: list[int], max_new_tokens: int) -> Iterator[tuple[list[int], int]]:
+    def _calls(self, lengths: list[int], max_new_tokens: int, alone: bool) -> Iterator[tuple[list[int], int]]:
         """The rows of each call, and how many tokens they have room for."""
         alike = defaultdict(list)
         for row, length in enumerate(lengths):
             room = min(max_new_tokens, self._positions - (length if self._continues else 1))
-            alike[room, row if self._is_alone else 0 if self._pads_safely else length].append(row)
+            alike[room, row if alone else 0 if self._pads_safely else length].append(row)
         for (room, _), rows in alike.items():
             for group in text.groups([lengths[row] for row in rows], _CALL_TOKENS):
                 yield [rows[index] for index in group], room
