@@ -18,7 +18,8 @@ REQUIREMENTS = {
     "bentoml": ["bentoml==1.4.40", "uvloop", "httptools"],
     "ray": ["ray[serve]==2.60.0", "httptools"],
     "mosec": ["mosec==0.9.8"],
-    "mlserver": ["mlserver==1.7.1", "mlserver-xgboost==1.7.1", "xgboost==3.2.0"],
+    # MLServer's workers do not start on a later uvloop.
+    "mlserver": ["mlserver==1.7.1", "mlserver-xgboost==1.7.1", "xgboost==3.2.0", "uvloop==0.21.0"],
     "py-spy": ["--ignore-installed", "py-spy"],  # its program must be here, even if the project has it
 }
 _PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client", "ip": "iproute2", "unshare": "util-linux"}

@@ -76,6 +76,7 @@ ROWS = [
     Row("tabular-colocated-mosec", COLOCATED, Side("mosec", "tabular", "single"), 1.2),
     _triton("lone-colocated-triton", COLOCATED, 1, _LONE, delay_ms=0),
     Row("xgboost-mlserver", _TREES, Side("mlserver", "trees", "single"), 15),
+    Row("xgboost-mlserver-observed", _TREES, Side("mlserver", "trees", "single", {"observed": 1}), 15),
     Row("xgboost-named-columns", Side("ours", "columns", "single"), _TREES, None),
     _triton("text-split-triton-padded", _TEXT, 5, bucket=0),
     _triton("text-split-triton-bucketed", _TEXT, 1.1),

@@ -8,7 +8,7 @@ from benchmarks.harness.workloads import Workload
 from benchmarks.sides import ONE_THREAD, STATE, Config, Launch, Tuned, venv
 
 # With no workers, the model runs in the server's own process.
-TUNED: Tuned = {("trees", "single"): {"batch": 32, "delay_ms": 5, "workers": 0}}
+TUNED: Tuned = {("trees", "single"): {"batch": 64, "delay_ms": 5, "workers": 0}}
 
 
 def endpoint(config: Config, binary: bool) -> tuple[str, wire.Codec]:
@@ -22,9 +22,10 @@ def launch(config: Config, work: Workload, scratch: Path) -> Launch:
         "http_port": config["port"],
         "grpc_port": config["port"] + 1,
         "parallel_workers": config["workers"],
-        "metrics_endpoint": None,
-        "debug": False,  # which turns the access log off
+        "metrics_port": config["port"] + 2,
     }
+    if not config.get("observed"):
+        server |= {"metrics_endpoint": None, "debug": False}  # the second turns the access log off
     model = {
         "name": "bench",
         "implementation": "mlserver_xgboost.XGBoostModel",

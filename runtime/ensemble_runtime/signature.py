@@ -34,6 +34,7 @@ class TensorType:
         False  # a tabular input, for which JSON's null is a missing value; see protocol/missing.py
     )
     takes_numbers: bool = False  # an input that takes those of any datatype; see graph/numbers.py
+    keeps_numbers: bool = False  # and gets them in the datatype in which they came
     # What may differ from `shape`, where that is only an annotation: any size but the rows, or the rank too.
     lenient: Literal["sizes", "rank"] | None = None
     optional: bool = False  # an input that the model can do without, though it has no default

@@ -300,6 +300,15 @@ async def test_a_column_that_a_users_code_reads_before_it_is_dropped_is_still_ne
         await ask(endpoint, NUMBERS.drop(columns="größe"))
 
 
+async def test_a_users_code_gets_integers_as_integers(tmp_path):
+    step = FunctionTransformer(lambda rows: ("kind " + rows["visits.total"].astype(str)).to_frame("kind"))
+    model = make_pipeline(step, OneHotEncoder(handle_unknown="ignore"), Ridge()).fit(NUMBERS, AMOUNT)
+    file = dumped_with_its_code(model, tmp_path)
+    promise = [{"name": "visits.total", "datatype": "INT64", "shape": ["batch"]}]
+    for endpoint in await served(file), await served(file, inputs=promise):
+        await assert_answers(endpoint, NUMBERS, prediction=model.predict(NUMBERS))
+
+
 async def test_the_manifest_names_the_columns_that_a_users_class_does_not_record(tmp_path):
     class Product(sklearn.base.TransformerMixin, sklearn.base.BaseEstimator):
         def fit(self, rows, target):

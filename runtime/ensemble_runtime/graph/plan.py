@@ -125,9 +125,9 @@ class _Planner:
         conversions = {}
         for name, wire in inputs.items():
             given, taken = self.types[wire.step][wire.tensor].as_seen(), wanted[name]
-            if converts(given, taken):
+            if converts(given, taken) and not taken.keeps_numbers:
                 conversions[name] = taken.datatype
-            fits = given.datatype == taken.datatype or name in conversions
+            fits = given.datatype == taken.datatype or converts(given, taken)
             if not fits or common_shape([given.shape, taken.shape]) is None:
                 raise LoadError(f"input {name!r} takes {taken}, but {'.'.join(wire)} is {given}")
         when = self._condition(step.when, model.signature.inputs)

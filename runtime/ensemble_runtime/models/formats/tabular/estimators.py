@@ -40,7 +40,7 @@ def parts_of(estimator: Any) -> list[Any]:
     with Path(os.devnull).open("wb") as nowhere:
         try:
             Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(estimator)
-        except pickle.PicklingError:  # only at an object of the user's own, which has been noted by then
+        except Exception:  # only at an object of the user's own, which has been noted by then
             if not obstacle_in(parts):
                 raise
     return parts

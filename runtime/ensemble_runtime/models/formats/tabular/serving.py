@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -35,7 +35,7 @@ class Tabular:
     outputs: Mapping[str, Sequence[Any] | None]  # by name, the classes of those that are probabilities
     obstacle: str | None = None  # why its rows are not known to be independent
     is_trees: bool = False  # so that the number of rows decides the cost of a pass
-    untyped: Sequence[str] = field(default=())  # the columns that may hold strings, for all the file shows
+    untyped: Sequence[str] = ()  # the columns that may hold strings, for all the file shows
 
 
 def serve(setup: Setup, tabular: Tabular) -> Loaded:
@@ -56,7 +56,7 @@ def serve(setup: Setup, tabular: Tabular) -> Loaded:
 
     outputs = _outputs(tabular, model, lambda: tabular.predict(columns, table_of(samples(_SAMPLE_ROWS))))
     decision = decide(model, Signature(inputs, outputs), lambda _: Finding(tabular.obstacle))
-    signature = decision.signature
+    signature = _keeping_numbers(decision.signature, tabular, model)
     names = [tensor.name for tensor in signature.inputs]
 
     def forward(tensors: Tensors) -> Any:
@@ -100,6 +100,15 @@ def _with_written_types(tabular: Tabular, model: Model) -> list[Column]:
         return replace(column, datatype=datatype) if may_change else column
 
     return list(map(typed, tabular.columns))
+
+
+def _keeping_numbers(signature: Signature, tabular: Tabular, model: Model) -> Signature:
+    """A user's code may tell 3 from 3.0, as `astype(str)` does. Only a batch needs one datatype for all."""
+    if signature.batched:
+        return signature
+    untyped = set(tabular.untyped) - {tensor.name for tensor in model.inputs if tensor.datatype}
+    inputs = (replace(tensor, keeps_numbers=tensor.name in untyped) for tensor in signature.inputs)
+    return replace(signature, inputs=tuple(inputs))
 
 
 def _takes_matrix(tabular: Tabular, columns: Sequence[Column], model: Model) -> bool:
