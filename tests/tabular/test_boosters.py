@@ -101,10 +101,18 @@ async def test_catboost(tmp_path, kind, loss, target, classes, save):
     await assert_answers(endpoint, unseen, **own_answer(model, unseen))
 
 
-async def test_catboost_in_json(tmp_path):
-    model = catboost.CatBoostClassifier(**CATBOOST).fit(NUMBERS, LEVEL_NAME)
-    model.save_model(str(tmp_path / "model.json"), "json")
+@pytest.mark.parametrize(
+    ("model", "arguments"),
+    [(catboost.CatBoostClassifier(**CATBOOST), ["json"]), (xgboost.XGBClassifier(**XGBOOST), [])],
+)
+async def test_json_may_come_through_windows_but_not_cut_short(tmp_path, model, arguments):
+    file = tmp_path / "model.json"
+    model.fit(NUMBERS, LEVEL).save_model(str(file), *arguments)
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     await assert_answers(await served(tmp_path), NUMBERS, **own_answer(model, NUMBERS))
+    file.write_bytes(file.read_bytes()[:2000])
+    with pytest.raises(LoadError, match="corrupt or cut short"):
+        await served(file)
 
 
 @pytest.mark.filterwarnings("ignore:.*UBJSON")

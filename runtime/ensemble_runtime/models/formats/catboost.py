@@ -1,5 +1,7 @@
 """CatBoost's own files, `.cbm` or JSON. It also reads a pickled CatBoostClassifier, for `sklearn`."""
 
+import json
+import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,10 +27,20 @@ _CLASSIFIERS = (
 
 def load(setup: Setup) -> Loaded:
     setup.options()
-    file = artifact(setup, "catboost")
-    with file.open("rb") as stream:
-        form = "cbm" if stream.read(4) == b"CBM1" else "json"
-    return serve(setup, read(catboost.CatBoost().load_model(str(file), form), setup.threads))
+    try:
+        model = _opened(artifact(setup, "catboost").read_bytes())
+    except (ValueError, catboost.CatBoostError) as error:
+        raise LoadError(f"CatBoost cannot read it ({error}); it may be corrupt or cut short") from error
+    return serve(setup, read(model, setup.threads))
+
+
+def _opened(data: bytes) -> Any:
+    is_binary = data.startswith(b"CBM1")
+    with tempfile.NamedTemporaryFile() as file:
+        # CatBoost would take JSON that is cut short for a model without trees.
+        file.write(data if is_binary else json.dumps(json.loads(data), ensure_ascii=False).encode())
+        file.flush()
+        return catboost.CatBoost().load_model(file.name, "cbm" if is_binary else "json")
 
 
 def read(model: Any, threads: int) -> Tabular:

@@ -32,7 +32,11 @@ def load(setup: Setup) -> Loaded:
             "it is neither JSON nor UBJSON. If it is in the binary form of XGBoost 2.0 or earlier, open it "
             'with XGBoost 3.0 and call save_model("model.ubj")'
         )
-    booster = xgboost.Booster(model_file=bytearray(data))
+    try:
+        booster = xgboost.Booster(model_file=bytearray(data))
+    except ValueError as error:
+        cause = str(error).partition("\n")[0]
+        raise LoadError(f"XGBoost cannot read it ({cause}); it may be corrupt or cut short") from error
     return serve(setup, read(booster, setup.threads, options["categories"], options["bestIteration"]))
 
 

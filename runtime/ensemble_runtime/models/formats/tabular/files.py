@@ -14,7 +14,7 @@ _BEGINNINGS = {
     # JSON, UBJSON, and the binary form that XGBoost no longer reads.
     "xgboost": _BOM + rb'\s*\{\s*"(?:learner"|version"\s*:\s*\[)|\{L\0{7}\x07learner|binf',
     "lightgbm": _BOM + rb"tree\r?\nversion=",
-    "catboost": _BOM + rb'CBM1|\s*\{\s*"(?:ctr_data|features_info|model_info)"',
+    "catboost": b"CBM1|" + _BOM + rb'\s*\{\s*"(?:ctr_data|features_info|model_info)"',
     "sklearn": rb"\x80[\x02-\x05]",  # a pickle
 }
 _SKLEARN_SUFFIXES = {".joblib", ".pkl", ".pickle", ".skops"}
