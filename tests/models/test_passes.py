@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from prometheus_client import REGISTRY
 
-from ensemble_runtime.errors import InvalidError, ModelError
+from ensemble_runtime.errors import InvalidError, ModelError, UnauthorizedError
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.interface import Loaded
 from ensemble_runtime.models.running import watchdog
@@ -49,14 +49,27 @@ async def test_a_model_may_write_to_its_inputs_and_reuse_its_output_buffer(servi
     np.testing.assert_array_equal(shared, X)
 
 
-@pytest.mark.parametrize("kind", [ValueError, SystemExit, StopIteration])
-async def test_what_a_model_raises_reaches_its_caller_but_not_the_log(serving, caplog, kind):
+class PanicException(BaseException):
+    """As a library that is written in Rust raises."""
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_async"),
+    [
+        (StopIteration, False),
+        *itertools.product([ValueError, SystemExit, PanicException, UnauthorizedError], [False, True]),
+    ],
+)
+async def test_what_a_model_raises_reaches_its_caller_but_not_the_log(serving, caplog, kind, is_async):
     def predict(x):
         if x.min() < 0:
             raise kind(f"bad value {x.min()}")
         return x
 
-    runner = await serving(predict)
+    async def predict_async(x):
+        return predict(x)
+
+    runner = await serving(predict_async if is_async else predict)
     for _ in range(3):
         with pytest.raises(ModelError, match=f"^model 'm': {kind.__name__}: bad value -1234.0$"):
             await run(runner, x=np.float32([[-1234, 0]]))

@@ -156,7 +156,8 @@ class LinkedModel:
             rows = inputs[name].shape[axis]
         if call.is_shared or not call.spreads:
             self._isolation.others_called_at = asyncio.get_running_loop().time()
-        if not (call.suspect or call.spreads) and self._pool.offers[self._name].digest == self._offer.digest:
+        is_ordinary = not (call.suspect or call.spreads)  # neither a retry nor a slice of a request
+        if is_ordinary and self._pool.offers[self._name].digest == self._offer.digest:
             replica = self._pool.least_loaded(self._name, self._pool.replicas)
             if replica and not replica.is_reserved and replica.is_healthy(self._name):
                 return replica.infer(self._name, inputs, rows, call)

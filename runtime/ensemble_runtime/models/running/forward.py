@@ -93,7 +93,9 @@ class CheckedForward:
         started = time.perf_counter()
         try:
             return self._checked(await self.loaded.forward(self._private_copy(inputs)), sizes)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except GeneratorExit:  # the loop has closed
+            raise
+        except BaseException as error:  # such as a panic in a library that is written in Rust
             if (task := asyncio.current_task()) and task.cancelling():
                 raise  # the caller cancelled; any other CancelledError is the model's own failure
             raise self._failure(error) from None
@@ -150,7 +152,8 @@ class CheckedForward:
 
     def _failure(self, error: BaseException) -> ServingError:
         place = f"model {self.name!r}"
-        if isinstance(error, InvalidError | PassStoppedError):
+        # A 401, 403 or 404 from a server that the model calls is no fault of the model's caller.
+        if isinstance(error, InvalidError | PassStoppedError) and error.status not in (401, 403, 404):
             return error.within(place)
         if self._is_serving:
             watchdog.check_cuda(self.name)
