@@ -24,9 +24,9 @@ def connect(served):
     return connection
 
 
-def start_request(served, body, length=None, model=None, action="infer", headers=""):
+def start_request(served, body, length=None, model=None, action="infer", headers="", connection=None):
     """Send a request, or only its start if `length` promises more than `body`, and read nothing."""
-    connection = connect(served)
+    connection = connection or connect(served)
     head = f"POST /v2/models/{model or served.name}/{action} HTTP/1.1\r\nHost: localhost\r\n{headers}"
     connection.sendall(f"{head}Content-Length: {length or len(body)}\r\n\r\n".encode() + body)
     return connection

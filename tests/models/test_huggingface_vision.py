@@ -89,7 +89,7 @@ async def test_a_model_of_two_towers_embeds_the_input_that_the_manifest_names(tm
         ({}, r"choose with `inputs: \[\{name: text\}\]`"),
         ({"inputs": [{"name": "text"}, {"name": "image"}]}, "list the model once for each"),
         ({"task": "raw"}, "list them all"),
-        ({"task": "classify"}, "no classifier"),
+        ({"task": "classify"}, "not made for `task: classify`; use `task: embed`"),
     ],
 )
 async def test_a_model_of_two_towers_is_never_ready_without_a_choice(tmp_path, fields, cause):

@@ -5,7 +5,10 @@ import os
 import signal
 import threading
 
+import psutil
+
 from ensemble_runtime.errors import ServingError
+from tests.serving import eventually
 
 
 @contextlib.contextmanager
@@ -32,6 +35,7 @@ def calling(*calls, pause=0.02):
 @contextlib.contextmanager
 def paused(pid):
     os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     try:
         yield
     finally:

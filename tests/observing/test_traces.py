@@ -11,7 +11,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from ensemble_runtime.errors import ModelError
-from tests.faults.sockets import start_request
+from tests.faults.sockets import connect, start_request
 from tests.observing.load import paused
 from tests.serving import eventually, python_model, serve, service
 
@@ -96,9 +96,10 @@ def way(spans, trace_digit, last):
     return path
 
 
-def start(served, digit):
+def start(served, digit, connection=None):
     body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]})
-    return start_request(served, body.encode(), headers=f"traceparent: {context(digit)['traceparent']}\r\n")
+    headers = f"traceparent: {context(digit)['traceparent']}\r\n"
+    return start_request(served, body.encode(), headers=headers, connection=connection)
 
 
 @pytest.mark.parametrize(("digits", "grouped"), [("ab", False), ("12", True)], ids=["apart", "in one group"])
@@ -107,8 +108,12 @@ def test_two_requests_can_each_be_followed_into_the_batch_that_they_share_in_ano
 ):
     served, spans = traced
     if grouped:
+        connections = [connect(served) for _ in digits]
+        for connection in connections:  # an answer shows that the router has accepted it
+            assert start_request(served, b"{}", connection=connection).recv(2**16).startswith(b"HTTP/1.1 400")
         with paused(served.member("router-0").pid):  # so that it finds both at once
-            connections = [start(served, digit) for digit in digits]
+            for digit, connection in zip(digits, connections, strict=True):
+                start(served, digit, connection)
     else:
         connections = [start(served, digits[0])]
         eventually(lambda: served.metric("ensemble_queued_rows", model="far"))

@@ -30,6 +30,19 @@ def predict(x):
             socket.getaddrinfo("telemetry.invalid", 443)
     return x
 """
+TRITON_CONFIG = """
+backend: "python"
+input { name: "x", data_type: TYPE_FP32, dims: [-1, 4] }
+output { name: "y", data_type: TYPE_FP32, dims: [-1, 4] }
+"""
+TRITON_MODEL = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        arrays = [pb_utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", array)]) for array in arrays]
+"""
 
 
 def save_tabular_models(folder):
@@ -63,6 +76,9 @@ def saved_models(folder):
     torch.jit.script(mlp()).save(folder / "model.pt")
     keras.Sequential([keras.Input((4,), name="x"), keras.layers.Dense(3)]).save(folder / "model.keras")
     save_tabular_models(folder)
+    (folder / "triton/1").mkdir(parents=True)
+    (folder / "triton/config.pbtxt").write_text(TRITON_CONFIG)
+    (folder / "triton/1/model.py").write_text(TRITON_MODEL)
     bert(folder / "classifier")
     bert(folder / "encoder", "BertModel")
     embedder = SentenceTransformer(str(folder / "encoder"), local_files_only=True)
@@ -79,6 +95,7 @@ def saved_models(folder):
         "torchscript": (file("model.pt", **signature), {"x": NUMBERS}),
         "keras": (file("model.keras"), {"x": NUMBERS}),
         **{name: (file(name), {"features": NUMBERS}) for name in TABULAR},
+        "triton": (file("triton"), {"x": NUMBERS}),
         "huggingface": (file("classifier"), TEXT),
         "sentences": (file("embedder"), TEXT),
         "python": (python_model("python", "def predict(x):\n    return x"), {"x": [[1, 2]]}),
