@@ -45,6 +45,21 @@ async def test_requests_share_a_call_of_execute_only_where_they_would_in_triton(
     assert got == [[[count]] for count in counts]
 
 
+async def test_a_model_may_use_the_older_module_the_numbers_of_types_and_an_event_loop(tmp_path):
+    methods = """
+    def initialize(self, args):
+        import asyncio
+        self.loop = asyncio.get_event_loop()
+
+    def respond(self, request, x):
+        import c_python_backend_utils as compiled
+        assert pb.triton_to_numpy_type(9) is np.int64 and pb.triton_to_numpy_type("TYPE_FP32") is None
+        numbers = [request.inputs()[0].triton_dtype(), *map(pb.numpy_to_triton_type, [np.bool_, np.bytes_])]
+        return compiled.InferenceResponse([compiled.Tensor("y", np.float32([numbers]))])
+    """
+    assert await answers(write(tmp_path, BATCHED, methods), [[1]]) == [[[11, 1, 13]]]
+
+
 async def test_a_request_above_max_batch_size_is_refused(tmp_path):
     with pytest.raises(InvalidError, match="5 rows are more than its max_batch_size of 4"):
         ask(await queue(write(tmp_path, BATCHED)), [[1]] * 5)

@@ -12,7 +12,7 @@ from ensemble_runtime.protocol.schema import message
 Config: TypeAlias = Any  # a ModelConfig message
 
 CONFIG_FILE = "config.pbtxt"
-_DATATYPES = message("ModelInput").DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
+DATA_TYPES = message("ModelInput").DESCRIPTOR.fields_by_name["data_type"].enum_type.values_by_number
 
 
 def read_config(folder: Path) -> Config:
@@ -45,9 +45,9 @@ def served_versions(config: Config, found: Collection[int]) -> list[int]:
 
 def datatype_of(folder: Path, tensor: Any) -> str:
     """The protocol's name for it."""
-    if tensor.data_type not in range(1, len(_DATATYPES)):
+    if tensor.data_type not in range(1, len(DATA_TYPES)):
         raise LoadError(f"{folder / CONFIG_FILE}: tensor {tensor.name!r} needs a data_type")
-    name: str = _DATATYPES[tensor.data_type].name
+    name: str = DATA_TYPES[tensor.data_type].name
     return name.removeprefix("TYPE_").replace("STRING", "BYTES")
 
 

@@ -45,7 +45,8 @@ def load(setup: Setup) -> Loaded:
     config.name = config.name or (model.uri or "").rstrip("/").rpartition("/")[2]
     model_config.fill_in(config, setup)
 
-    sys.modules["triton_python_backend_utils"] = backend_utils
+    # The second is the compiled half of Triton's module, from which older models take its classes.
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = backend_utils
     instances = [Instance(model.name, file, version, setup.threads) for _ in range(model.instances or 1)]
     instances[0].complete(config)
     _model_file(config, version)  # it may have made itself decoupled

@@ -12,6 +12,7 @@ from ensemble_runtime.errors import LoadError, ModelError
 from ensemble_runtime.models.formats.triton.custom_metrics import MetricFamily as MetricFamily
 from ensemble_runtime.models.formats.triton.model_config import ModelConfig as ModelConfig
 from ensemble_runtime.models.triton_repository import support
+from ensemble_runtime.models.triton_repository.folder import DATA_TYPES
 from ensemble_runtime.tensors import DTYPES, Array, strings
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
@@ -74,6 +75,9 @@ class Tensor:
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
+
+    def triton_dtype(self) -> int | None:
+        return numpy_to_triton_type(self._array.dtype)
 
     def is_cpu(self) -> bool:
         return True
@@ -204,6 +208,17 @@ def get_output_config_by_name(model_config: Mapping[str, Any], name: str) -> Any
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
     return TRITON_STRING_TO_NUMPY[triton_type_string]
+
+
+def triton_to_numpy_type(data_type: int) -> Any:
+    """By its number in the configuration's schema. Triton gives None for anything else."""
+    known = DATA_TYPES.get(data_type)
+    return TRITON_STRING_TO_NUMPY.get(known.name) if known else None
+
+
+def numpy_to_triton_type(data_type: Any) -> int | None:
+    wanted = np.object_ if data_type == np.bytes_ else data_type
+    return next((number for number in DATA_TYPES if number and wanted == triton_to_numpy_type(number)), None)
 
 
 def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) -> bool:

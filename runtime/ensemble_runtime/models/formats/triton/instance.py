@@ -33,7 +33,7 @@ class Instance:
         self._version = version
         self._threads = threads
         self._thread = ThreadPoolExecutor(1, name)
-        self._event_loop = asyncio.Runner()  # for an `async def execute`; made when it is first used
+        self._event_loop = asyncio.Runner()  # for an `async def execute`
         self._class: Any = None
         self._model: Any = None
         self._load(self._import)
@@ -70,6 +70,7 @@ class Instance:
 
     def _import(self) -> None:
         backend_utils.current.model_dir = str(self._version)
+        self._event_loop.get_loop()  # so that `asyncio.get_event_loop()` works, as it does on a main thread
         # As in Triton, the version's folder is a package, so that `from . import utils` works.
         package = types.ModuleType(f"triton_model_{next(_numbers)}")
         package.__path__ = [str(self._version)]
