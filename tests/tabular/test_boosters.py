@@ -1,5 +1,7 @@
 """XGBoost, LightGBM and CatBoost, from their own files and pickled, against their own answers."""
 
+import json
+
 import catboost
 import lightgbm
 import numpy as np
@@ -200,6 +202,23 @@ async def test_lightgbm_finds_an_ordered_category_or_asks_for_it(tmp_path):
         await served(file)
     endpoint = await served(file, options={"categories": {"size": ["S", "M", "L"]}})
     await assert_answers(endpoint, table, **own_answer(model, table))
+
+
+async def test_lightgbm_tells_a_constant_category_from_a_constant_number(tmp_path):
+    table = as_lightgbm_names(TABLE).assign(zero=0, rare=pd.Categorical(["a"] * (len(TABLE) - 1) + ["b"]))
+    model = lightgbm.LGBMRegressor(**LIGHTGBM).fit(table, AMOUNT)
+    await assert_answers(await served(saved(model, tmp_path)), table, **own_answer(model, table))
+
+
+async def test_a_dump_is_not_a_saved_model(tmp_path):
+    trees = xgboost.XGBRegressor(**XGBOOST).fit(TABLE, AMOUNT).get_booster()
+    trees.dump_model(tmp_path / "xgboost.txt")
+    trees.dump_model(tmp_path / "xgboost.json", dump_format="json")
+    dump = lightgbm.LGBMRegressor(**LIGHTGBM).fit(TABLE, AMOUNT).booster_.dump_model()
+    (tmp_path / "lightgbm.json").write_text(json.dumps(dump, indent=2))
+    for file in tmp_path.iterdir():
+        with pytest.raises(LoadError, match=r"what `dump_model` writes.*`save_model`"):
+            await served(file)
 
 
 async def test_a_lightgbm_file_may_come_through_windows_but_not_cut_short(tmp_path):

@@ -33,6 +33,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.multioutput import ClassifierChain
+from sklearn.naive_bayes import CategoricalNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, StandardScaler
@@ -109,6 +110,33 @@ CLASSIFIERS = {
         ).set_output(transform="pandas"),
         TABLE,
     ),
+    "a vote of boosters, of which one respells names and two need pandas' categories": (
+        VotingClassifier(
+            [
+                (
+                    "cat",
+                    catboost.CatBoostClassifier(3, cat_features=(1, 5), verbose=0, allow_writing_files=False),
+                ),
+                ("xgb", xgboost.XGBClassifier(n_estimators=3, enable_categorical=True)),
+                ("lgb", lightgbm.LGBMClassifier(n_estimators=3, verbose=-1)),
+            ],
+            voting="soft",
+        ),
+        FILLED.astype({"city": "category", "zip": "category"}),
+    ),
+    "calibrated catboost": (
+        CalibratedClassifierCV(
+            catboost.CatBoostClassifier(3, cat_features=(1, 5), verbose=0, allow_writing_files=False), cv=2
+        ),
+        FILLED,
+    ),
+    "an inner pipeline": (
+        make_pipeline(
+            make_pipeline(make_column_transformer(("passthrough", ["city"]))), OneHotEncoder(), forest()
+        ),
+        FILLED,
+    ),
+    "codes of categories": (CategoricalNB(), TWO_TARGETS),
     "xgboost's categories": (
         make_pipeline(xgboost.XGBClassifier(n_estimators=3, enable_categorical=True)),
         TABLE,
@@ -138,6 +166,8 @@ async def test_a_classifier_gives_its_own_probabilities_and_is_batched(tmp_path,
         (GradientBoostingRegressor(n_estimators=3), NUMBERS.to_numpy(float), AMOUNT),
         (TransformedTargetRegressor(encoded(Ridge()), func=np.log1p, inverse_func=np.expm1), STRINGS, LEVEL),
         (KMeans(3, n_init=1), NUMBERS, None),
+        (KMeans(3, n_init=1), NUMBERS.to_numpy(np.float32), None),
+        (make_pipeline(StandardScaler(), KMeans(3, n_init=1)), NUMBERS.astype(np.float32), None),
         (LinearSVC(), NUMBERS, IS_HIGH),
     ],
 )

@@ -1,5 +1,6 @@
 """What a Python caller has, as tensors. Arrays keep their type; plain values take the model's."""
 
+import datetime
 import numbers
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -38,6 +39,8 @@ def from_array(name: str, value: Any) -> Array:
     array = np.asarray(value)
     if array.dtype.kind in "OSUT":
         return _text(name, array.astype(object))
+    if array.dtype.kind == "M":  # dates travel as ISO 8601, and a missing one as an empty string
+        return from_array(name, np.where(np.isnat(array), "", np.datetime_as_string(array)))
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype not in DATATYPES:
@@ -112,15 +115,17 @@ def _is_array(value: Any) -> bool:
 
 
 def _column(value: Any, tensor: ProtocolMetadata) -> Array:
-    """For a tabular model, whose server converts numbers. None, NaN and pandas' NA are missing values."""
+    """For a tabular model, whose server converts numbers. None, NaN, NA and NaT are missing values."""
     array = np.array(value, object)
-    is_missing = [not isinstance(x, str) and str(x) in ("None", "nan", "<NA>") for x in array.flat]
+    is_missing = [not isinstance(x, str) and str(x) in ("None", "nan", "<NA>", "NaT") for x in array.flat]
     present = array.ravel()[~np.array(is_missing, bool)].tolist()
     are_numbers = all(isinstance(x, numbers.Real | np.bool_) for x in present)
     if tensor["datatype"] != "BYTES" and not are_numbers:
         raise InvalidError(f"input {tensor['name']!r}: expected numbers, in lists of equal length")
     as_text = tensor["datatype"] == "BYTES" and not (present and are_numbers)
     array.flat[np.flatnonzero(is_missing)] = "" if as_text else np.nan
+    if as_text:
+        array.flat[:] = [x.isoformat() if isinstance(x, datetime.date) else x for x in array.flat]
     return from_array(tensor["name"], array if as_text else array.tolist())
 
 

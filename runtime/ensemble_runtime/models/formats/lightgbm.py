@@ -1,5 +1,6 @@
 """LightGBM's own text file. A pickled LGBMClassifier is the `sklearn` format."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -68,9 +69,15 @@ def _categories(booster: lightgbm.Booster, names: Sequence[str]) -> dict[str, li
     lists = booster.pandas_categorical or []
     seen = booster.dump_model(num_iteration=1)["feature_infos"] if lists else {}
     ranges = dict(zip(names, (seen.get(name) for name in booster.feature_name()), strict=True))
-    # Usually they are the categorical features. But an ordered one is split like a number.
-    for with_ordered in (False, True):
-        candidates = [[n for n in names if _may_hold(ranges[n], len(each), with_ordered)] for each in lists]
+    declared = re.search(r"^\[categorical_feature: ([\d,]+)\]", booster.model_to_string(1), re.MULTILINE)
+    features = {names[int(place)] for place in declared[1].split(",")} if declared else set()
+    # Usually they are the categorical features. But an ordered one is split like a number. A feature that
+    # was too nearly constant to split has no range, so only its declaration tells what it was.
+    for with_ordered, constants in ((False, features), (True, features), (True, set(names))):
+        candidates = [
+            [n for n in names if _may_hold(ranges[n], len(each), with_ordered, n in constants)]
+            for each in lists
+        ]
         first = _first_match(names, candidates)
         last = _first_match(names[::-1], candidates[::-1])
         if first is not None and last is not None and first == last[::-1]:
@@ -81,10 +88,10 @@ def _categories(booster: lightgbm.Booster, names: Sequence[str]) -> dict[str, li
     )
 
 
-def _may_hold(seen: Mapping[str, Any] | None, count: int, with_ordered: bool) -> bool:
+def _may_hold(seen: Mapping[str, Any] | None, count: int, with_ordered: bool, if_constant: bool) -> bool:
     """Whether the values that a feature had in training could be the codes of so many categories."""
-    if seen is None:  # it was constant
-        return with_ordered
+    if seen is None:
+        return if_constant
     if seen["values"]:
         return bool(seen["max_value"] < count)
     return with_ordered and (seen["min_value"], seen["max_value"]) == (0, count - 1)

@@ -1,15 +1,17 @@
 """A scikit-learn estimator or Pipeline, saved by joblib, pickle or skops. So too a pickled booster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from ensemble_runtime.errors import LoadError
+from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.formats.tabular import estimators
 from ensemble_runtime.models.formats.tabular.columns import Column, Table, frame, matrix, numbered
 from ensemble_runtime.models.formats.tabular.files import artifact
@@ -18,11 +20,14 @@ from ensemble_runtime.models.formats.tabular.serving import FEATURES, Tabular, s
 from ensemble_runtime.models.interface import Loaded, Setup
 from ensemble_runtime.tensors import Array
 
+_TEXT = Column("text", "BYTES", missing="")
+
 
 def load(setup: Setup) -> Loaded:
-    options = setup.options(allowOtherVersion=False, categories={}, columns=[])
+    options = setup.options(allowOtherVersion=False, categories={}, columns=[], dates=[])
     estimator = open_estimator(artifact(setup, "sklearn"), setup.model.code, options["allowOtherVersion"])
-    return serve(setup, read(estimator, setup, options["categories"], list(map(str, options["columns"]))))
+    tabular = read(estimator, setup, options["categories"], list(map(str, options["columns"])))
+    return serve(setup, _with_dates(tabular, options["dates"]))
 
 
 def read(estimator: Any, setup: Setup, categories: dict[str, Any], names: Sequence[str] = ()) -> Tabular:
@@ -39,17 +44,22 @@ def read(estimator: Any, setup: Setup, categories: dict[str, Any], names: Sequen
     method = _method_of(estimator)
     parts = estimators.parts_of(estimator)
     _limit_threads(parts, setup.threads)
-    takes_texts = estimators.takes_texts(estimator)
-    names = ["text"] if takes_texts else _names_of(estimator, names, setup)
+    takes_texts = estimators.takes_texts(estimator, has_columns=bool(names))
+    takes_records = estimators.takes_records(estimator)
+    names = [_TEXT.name] if takes_texts else _names_of(estimator, names, setup)
     is_named = list(names) != numbered(len(names))
-    typed = estimators.typed_columns(estimator, names, categories)
+    typed = {_TEXT.name: _TEXT} if takes_texts else estimators.typed_columns(estimator, names, categories)
     obstacle = estimators.obstacle_in(parts)
+    number_type = estimators.number_type(parts)
     # A lone booster takes codes as well, and reads a DataFrame slowly.
     takes_codes = library == "xgboost"
 
     def predict(columns: Sequence[Column], table: Table) -> list[Array]:
         if takes_texts:
-            rows = columns[0].values(table[0]).tolist()
+            # A user's code may call `apply` or `str` on the texts, or loop over them.
+            rows = pd.Series(columns[0].values(table[0]), dtype=object)
+        elif takes_records:
+            rows = frame(columns, table, names).to_dict("records")
         elif takes_codes or not (is_named or isinstance(table, list)):
             rows = matrix(columns, table)
         else:
@@ -59,17 +69,31 @@ def read(estimator: Any, setup: Setup, categories: dict[str, Any], names: Sequen
         return [_dense(each) for each in (answer if is_several else [answer])]
 
     return Tabular(
-        [typed.get(name, Column(name)) for name in names],
+        [typed.get(name, Column(name, number_type)) for name in names],
         is_named,
         predict,
         _outputs(estimator, method),
         obstacle,
-        untyped=[name for name in names if name not in typed] if obstacle else (),
+        untyped=[name for name in names if takes_texts or name not in typed] if obstacle else (),
     )
+
+
+def _with_dates(tabular: Tabular, dates: Sequence[str]) -> Tabular:
+    """The `dates` option, for a user's code that reads columns as pandas' datetimes."""
+    names = [column.name for column in tabular.columns]
+    if unknown := [name for name in dates if name not in names]:
+        raise LoadError(f"`dates` names {listed(unknown)}, but the columns are {listed(names)}")
+    columns = [Column(c.name, "BYTES", is_date=True) if c.name in dates else c for c in tabular.columns]
+    return replace(tabular, columns=columns, untyped=[name for name in tabular.untyped if name not in dates])
 
 
 def _method_of(estimator: Any) -> str:
     method = next((m for m in ("predict_proba", "predict", "transform") if hasattr(estimator, m)), None)
+    if method is None and hasattr(estimator, "fit_predict"):
+        raise LoadError(
+            f"its {type(estimator).__name__} labels only the rows that it was fitted on; train one that has "
+            "`predict`, such as KMeans, IsolationForest or LocalOutlierFactor(novelty=True)"
+        )
     if method is None:
         raise LoadError(
             f"the file holds a {type(estimator).__name__}, which has no `predict` or `transform`; save the "

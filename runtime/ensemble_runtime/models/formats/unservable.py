@@ -55,6 +55,10 @@ _OTHER_KINDS = {
         "holds weights in safetensors, but no program. Point `uri` at the folder that has its config.json, "
         "or put the module's class in `code` and name it in `entrypoint`"
     ),
+    # LightGBM's JSON, and XGBoost's JSON and text.
+    rb'\{\s*"name":\s*"tree"|\[\s*\{\s*"nodeid"|booster\[0\]:': (
+        "is what `dump_model` writes, which its library cannot load again. Save the model with `save_model`"
+    ),
     rb"\x93NUMPY": f"is a NumPy array, and no model. To use it as weights, {_IN_PYTHON}",
     rb"\x80\x02\x8a\x0al\xfc\x9c": _STATE_DICT,  # from before torch 1.6
     rb"7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd": "is a 7z, RAR or Zstandard archive. Pack it as .tar.gz or .zip",

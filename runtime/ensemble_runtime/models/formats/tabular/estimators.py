@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import ClusterMixin
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
@@ -64,24 +66,55 @@ def obstacle_in(parts: Sequence[Any]) -> str | None:
     return None
 
 
-def takes_texts(estimator: Any) -> bool:
-    """Whether it takes a list of texts in place of a table."""
-    if isinstance(estimator, Pipeline):
-        return takes_texts(estimator.steps[0][1])
-    return isinstance(estimator, _VECTORIZERS) or any(map(takes_texts, _members(estimator)[:1]))
+def number_type(parts: Sequence[Any]) -> str:
+    """KMeans and its relatives take only the float type that they were fitted on."""
+    centers = (vars(part).get("cluster_centers_") for part in parts if isinstance(part, ClusterMixin))
+    return "FP32" if any(each is not None and each.dtype == np.float32 for each in centers) else "FP64"
+
+
+def takes_texts(estimator: Any, has_columns: bool) -> bool:
+    """Whether it takes texts. Code before a vectorizer is taken to clean them, unless there are columns."""
+    return isinstance(_first_reader(estimator, past_own_code=not has_columns), _VECTORIZERS)
+
+
+def takes_records(estimator: Any) -> bool:
+    """Whether it takes a dict for each row in place of a table."""
+    return isinstance(_first_reader(estimator, past_own_code=False), DictVectorizer)
+
+
+def _first_reader(estimator: Any, past_own_code: bool) -> Any:
+    if not isinstance(estimator, Pipeline):
+        members = _members(estimator)
+        return _first_reader(members[0], past_own_code) if members else estimator
+    for step in _steps(estimator):
+        is_own = isinstance(step, FunctionTransformer) or library_of(step) != "sklearn"
+        if not (past_own_code and is_own) or hasattr(step, "n_features_in_"):
+            return _first_reader(step, past_own_code)
+    return None
 
 
 def names_of(estimator: Any) -> list[str] | None:
     """Its columns, numbered if they had no names. None if it does not tell even how many they are."""
     if hasattr(estimator, "feature_names_in_"):
-        return [str(name) for name in estimator.feature_names_in_]
+        return _with_spaces([str(name) for name in estimator.feature_names_in_], estimator)
+    if isinstance(estimator, DictVectorizer):
+        return list(_record_columns(estimator))
     if library_of(estimator) == "catboost":
         return list(estimator.feature_names_)
     if isinstance(estimator, Pipeline):  # a user's first step may keep no names, where the next one does
         return next(filter(None, (names_of(step) for _, step in estimator.steps)), None)
-    if count := getattr(estimator, "n_features_in_", None):
-        return numbered(count)
-    return next(filter(None, map(names_of, _members(estimator))), None)
+    # Around CatBoost, which keeps its names elsewhere, an estimator records only how many they are.
+    inner = next(filter(None, map(names_of, _members(estimator))), None)
+    count = getattr(estimator, "n_features_in_", None)
+    return numbered(count) if count and count != len(inner or ()) else inner
+
+
+def _with_spaces(names: list[str], estimator: Any) -> list[str]:
+    """A vote may have its names from LightGBM, which spells spaces as underscores. Other members do not."""
+    for own in filter(None, map(names_of, _members(estimator))):
+        if own != names and [name.replace(" ", "_") for name in own] == names:
+            return own
+    return names
 
 
 def library_of(estimator: Any) -> str:
@@ -104,6 +137,11 @@ def typed_columns(estimator: Any, names: Sequence[str], categories: dict[str, An
         return _through_branches(estimator, names, categories)
     if isinstance(estimator, _VECTORIZERS):
         return {name: Column(name, "BYTES", missing="") for name in names}
+    if isinstance(estimator, DictVectorizer):
+        return _record_columns(estimator)
+    if type(estimator).__name__ == "CategoricalNB":  # which fails on a code that it has not seen
+        counts = zip(names, estimator.n_categories_, strict=False)
+        return {name: Column(name, categories=range(count)) for name, count in counts}
     if isinstance(estimator, SimpleImputer):
         pairs = zip(names, estimator.statistics_, strict=False)
         missing = estimator.missing_values
@@ -113,7 +151,16 @@ def typed_columns(estimator: Any, names: Sequence[str], categories: dict[str, An
     return _merged([typed_columns(member, names, categories) for member in _members(estimator)])
 
 
+def _record_columns(vectorizer: DictVectorizer) -> dict[str, Column]:
+    """Its features are named `age` for a number, and `city=Oslo` for each value of a string."""
+    features = [str(feature).partition(vectorizer.separator) for feature in vectorizer.feature_names_]
+    texts = {name for name, separator, _ in features if separator}
+    return {name: Column(name, "BYTES" if name in texts else "FP64") for name, _, _ in features}
+
+
 def _encoded(name: str, categories: Any) -> Column:
+    if categories.dtype.kind == "M":
+        return Column(name, "BYTES", np.datetime_as_string(categories).tolist(), is_date=True)
     values = categories.tolist()
     missing = None if None in values else np.nan
     return categorical(name, values, missing=missing, holds_objects=categories.dtype.hasobject)
@@ -130,7 +177,7 @@ def _booster_columns(estimator: Any, library: str, categories: dict[str, Any]) -
 
 def _through_steps(pipeline: Pipeline, names: Sequence[str], categories: dict[str, Any]) -> dict[str, Column]:
     """The first step that shows a column's type decides it. After an imputer, an encoder knows more."""
-    steps = [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    steps = _steps(pipeline)
     found: dict[str, Column] = {}
     origins = list(names)  # for each column that a step gets, the pipeline's column that it is, or ""
     for place, step in enumerate(steps):
@@ -143,6 +190,12 @@ def _through_steps(pipeline: Pipeline, names: Sequence[str], categories: dict[st
                 found[name] = replace(column, missing=found[name].missing)
         origins = _origins_after(step, origins, steps[place + 1 :])
     return found
+
+
+def _steps(pipeline: Pipeline) -> list[Any]:
+    """Those that do something, with the steps of an inner pipeline in its place."""
+    steps = [step for _, step in pipeline.steps if step is not None and not isinstance(step, str)]
+    return [inner for step in steps for inner in (_steps(step) if isinstance(step, Pipeline) else [step])]
 
 
 def _origins_after(step: Any, origins: list[str], later: Sequence[Any]) -> list[str]:
@@ -196,12 +249,14 @@ def _selected(transformer: ColumnTransformer, selection: Any, names: Sequence[st
 
 
 def _merged(found: Sequence[dict[str, Column]]) -> dict[str, Column]:
-    """A column is unused only if every reader drops it."""
+    """A column is unused only if every reader drops it, and is a pandas category if any reader needs one."""
     merged: dict[str, Column] = {}
     for columns in found:
         for name, column in columns.items():
             is_dropped = all(name in other and other[name].is_unused for other in found)
-            if not column.is_unused or is_dropped:
+            if column.is_coded and name in merged and not merged[name].is_coded:
+                merged[name] = column
+            elif not column.is_unused or is_dropped:
                 merged.setdefault(name, column)
     return merged
 

@@ -44,7 +44,7 @@ def serve(setup: Setup, tabular: Tabular) -> Loaded:
         raise LoadError("a tabular model runs on its own library; remove `precision` and `compile`")
     columns = _with_written_types(tabular, model)
     is_matrix = _takes_matrix(tabular, columns, model)
-    inputs = (_features(len(columns), model),) if is_matrix else tuple(column.tensor for column in columns)
+    inputs = (_features(columns, model),) if is_matrix else tuple(column.tensor for column in columns)
 
     def table_of(arrays: list[Array]) -> Table:
         return arrays[0] if is_matrix else arrays
@@ -123,9 +123,10 @@ def _takes_matrix(tabular: Tabular, columns: Sequence[Column], model: Model) -> 
     return is_numeric and (is_asked or not tabular.is_named or len(columns) > limits.TENSORS)
 
 
-def _features(width: int, model: Model) -> TensorType:
+def _features(columns: Sequence[Column], model: Model) -> TensorType:
     written = next((t.datatype for t in model.inputs if t.datatype in DTYPES.keys() - {"BYTES"}), None)
-    return TensorType(FEATURES, written or "FP64", (BATCH, width), nullable=True, takes_numbers=True)
+    own = "FP32" if all(column.datatype == "FP32" for column in columns) else "FP64"
+    return TensorType(FEATURES, written or own, (BATCH, len(columns)), nullable=True, takes_numbers=True)
 
 
 def _outputs(tabular: Tabular, model: Model, run: Callable[[], Sequence[Array]]) -> tuple[TensorType, ...]:
@@ -150,7 +151,8 @@ def _without_samples(tabular: Tabular, model: Model, error: Exception) -> list[A
     if tabular.untyped and not any(tensor.datatype for tensor in model.inputs):
         raise LoadError(
             f"{failure}. The file does not show the types of {listed(tabular.untyped)}; give those that "
-            "are not floats, as in inputs: [{name: title, datatype: BYTES}]. If those are not its columns, "
+            "are not floats, as in inputs: [{name: title, datatype: BYTES}], and name those of dates, as in "
+            "options: {dates: [joined]}. If those are not its columns, "
             "list them, as in options: {columns: [title, age]}"
         ) from error
     if not tabular.obstacle or FEATURES in tabular.outputs:
