@@ -29,3 +29,4 @@ AUDIO_SECONDS = 30 * 60
 DOCUMENT_CHARACTERS = 100_000  # of a text that is read in windows
 CANDIDATE_LABELS = 1000
 NEW_TOKENS = 4096
+BEAMS = 8  # each takes as much memory as a row

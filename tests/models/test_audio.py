@@ -23,6 +23,14 @@ def test_a_recording_that_was_cut_off_gives_its_start(kind):
     assert 1 < len(decoded(file[: len(file) * 2 // 3 + 1], RATE)) / RATE < 5
 
 
+def test_joined_files_may_differ_in_rate_and_channels():
+    file = recording(tone(2), "mp3", 48_000, "stereo") + recording(tone(2, 880), "mp3", 8000)
+    samples = decoded(file, RATE)
+    assert len(samples) / RATE == pytest.approx(4, abs=0.3)
+    pitches = [np.abs(np.fft.rfft(second)).argmax() for second in (samples[:RATE], samples[-RATE:])]
+    assert pitches == pytest.approx([440, 880], abs=1)
+
+
 def test_a_playlist_does_not_open_the_files_that_it_names(tmp_path, monkeypatch):
     (tmp_path / "private.wav").write_bytes(recording(tone(1)))
     monkeypatch.chdir(tmp_path)

@@ -193,7 +193,7 @@ async def test_detect_equals_the_pipeline_on_images_of_mixed_sizes(tmp_path, cal
     assert (await run(runner, image=rows(encoded(photos[0])), threshold=np.float32(1)))["objects"][0] == b"[]"
 
 
-async def test_a_ctc_model_transcribes_as_the_pipeline_does_short_long_and_empty(tmp_path):
+def speech_model(tmp_path):
     torch.manual_seed(0)
     letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *string.ascii_uppercase]
     (tmp_path / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(letters)}))
@@ -201,9 +201,15 @@ async def test_a_ctc_model_transcribes_as_the_pipeline_does_short_long_and_empty
     config = transformers.Wav2Vec2Config(
         vocab_size=len(letters), initializer_range=0.3, **SMALL, **convolutions
     )
-    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path)
+    model = transformers.Wav2Vec2ForCTC(config)
+    model.save_pretrained(tmp_path)
     transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    return model
+
+
+async def test_a_ctc_model_transcribes_as_the_pipeline_does_short_long_and_empty(tmp_path):
+    speech_model(tmp_path)
     source = np.random.default_rng(0)
     sounds = [np.float32(source.normal(0, 0.1, seconds * 16_000)) for seconds in (1, 2, 95, 1)]
     plain = pipeline("automatic-speech-recognition", tmp_path)
@@ -211,6 +217,28 @@ async def test_a_ctc_model_transcribes_as_the_pipeline_does_short_long_and_empty
     assert len(set(expected)) == 4
     answer = await run(await load(tmp_path), audio=rows(*map(recording, [*sounds, tone(0), tone(0.01)])))
     assert [text.decode() for text in answer["text"]] == [*expected, "", ""]
+
+
+@pytest.mark.parametrize(("precision", "most_rows"), [("native", 1), ("bf16", 2)])
+async def test_in_half_precision_recordings_share_a_call_only_if_asked_to(
+    tmp_path, monkeypatch, calls, precision, most_rows
+):
+    monkeypatch.setattr("ensemble_runtime.models.formats.huggingface.pretrained.widen", lambda *_: None)
+    speech_model(tmp_path).bfloat16().save_pretrained(tmp_path)
+    runner = await load(tmp_path, precision=precision)
+    seen = calls("Wav2Vec2ForCTC")
+    await run(runner, audio=rows(recording(tone(1)), recording(tone(1, 880))))
+    assert max(seen) == most_rows
+
+
+async def test_a_folder_without_its_processor_or_with_only_an_adapter_says_what_to_save(tmp_path):
+    speech_model(tmp_path)
+    (tmp_path / "preprocessor_config.json").unlink()
+    with pytest.raises(LoadError, match="save the processor beside the model"):
+        await load(tmp_path)
+    (tmp_path / "config.json").rename(tmp_path / "adapter_config.json")
+    with pytest.raises(LoadError, match="merge_and_unload"):
+        await load(tmp_path)
 
 
 def language_model(folder, kind, **saved):
@@ -266,6 +294,52 @@ async def test_generate_equals_each_prompt_alone_with_the_saved_settings(
     answer = await run(runner, text=rows(*PROMPTS), max_new_tokens=12)
     assert [text.decode() for text in answer["text"]] == expected
     assert max(seen) == most_rows
+
+
+async def test_a_request_chooses_how_tokens_are_picked(tmp_path):
+    model, tokenizer = language_model(tmp_path, "gpt2")
+    runner = await load(tmp_path)
+
+    def plain(prompt, **settings):
+        tokens = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+        new = model.generate(**tokens, max_new_tokens=5, **settings)[0, tokens.input_ids.shape[1] :]
+        return tokenizer.decode(new, skip_special_tokens=True)
+
+    async def served(**settings):
+        answer = await run(runner, text=rows(*PROMPTS), max_new_tokens=5, **settings)
+        return [text.decode() for text in answer["text"]]
+
+    greedy = list(map(plain, PROMPTS))
+    assert await served(num_beams=3) == [plain(prompt, num_beams=3) for prompt in PROMPTS] != greedy
+    penalised = [plain(prompt, repetition_penalty=5.0) for prompt in PROMPTS]
+    assert await served(repetition_penalty=np.float32(5)) == penalised != greedy
+    for narrow in ({"top_k": 1}, {"top_p": np.float32(0.001)}):
+        assert await served(do_sample=True, temperature=np.float32(9), **narrow) == greedy
+    assert await served(temperature=np.float32(0)) == greedy
+    for name, value in [("num_beams", 9), ("top_k", -1), ("top_p", np.float32(2))]:
+        with pytest.raises(InvalidError, match=f"{name} must be from"):
+            await served(**{name: value})
+
+
+async def test_a_model_that_writes_from_an_image_takes_one(tmp_path, calls):
+    decoder, tokenizer = language_model(tmp_path, "gpt2")
+    encoder = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.5, **SMALL)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder.config)
+    model = transformers.VisionEncoderDecoderModel(config).eval()
+    model.encoder.pooler = None  # as TrOCR is saved
+    model.generation_config.update(decoder_start_token_id=2, pad_token_id=1, eos_token_id=1)
+    model.save_pretrained(tmp_path)
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    processor.save_pretrained(tmp_path)
+    photos = [Image.new("RGB", (20, 30), colour) for colour in ("red", "blue", "white")]
+    tokens = [model.generate(**processor(photo, return_tensors="pt"), max_length=32)[0] for photo in photos]
+    expected = [tokenizer.decode(own[1:], skip_special_tokens=True) for own in tokens]
+    assert len(set(expected)) > 1
+    runner = await load(tmp_path)
+    seen = calls("VisionEncoderDecoderModel")
+    answer = await run(runner, image=rows(*map(encoded, photos)))
+    assert [text.decode() for text in answer["text"]] == expected
+    assert max(seen) == 3
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,18 @@ def test_every_kind_of_file_gives_the_same_words(served):
         served.infer({"audio": rows(files[0])}, parameters={"language": "english"})
 
 
+def test_whisper_takes_a_task(served):
+    plain = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
+    # Told that it hears French, it writes French unless it is to translate.
+    texts = set()
+    for task in ("transcribe", "translate"):
+        settings = {"language": "fr", "task": task}
+        (text,) = served.infer({"audio": rows(REVIEW.read_bytes())}, parameters=settings)["text"]
+        assert text.decode() == plain(SPEECH, generate_kwargs=settings)["text"]
+        texts.add(text)
+    assert len(texts) == 2
+
+
 async def test_wav2vec2_equals_its_pipeline_though_padding_would_change_it():
     name = "facebook/wav2vec2-base-960h"
     sounds = [sound for sound in SOUNDS if sound is not LONG]

@@ -71,6 +71,7 @@ _BY_NAME = {
     r".*\.mlmodel": _CORE_ML,
     r".*\.mar": "is a TorchServe archive. Unzip it, and serve its TorchScript or ONNX file",
     r".*\.weights\.h5": "holds a Keras model's weights, but not its layers. Save it with `model.save`",
+    r"adapter_config\.json": "is that of a PEFT adapter. Save what the model's `merge_and_unload()` returns",
 }
 _MOST_FILES = 1000
 

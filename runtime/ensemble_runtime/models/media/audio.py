@@ -30,17 +30,25 @@ def _pieces(file: bytes, rate: int) -> Iterator[Array]:
     try:
         container = av.open(io.BytesIO(file), "r", options=_ONLY_RECORDINGS)
     except (av.FFmpegError, ValueError, OSError):
-        raise InvalidError(f"audio must be the bytes of a {_KINDS} file, but one is not") from None
+        raise InvalidError(
+            f"audio must be the bytes of a {_KINDS} file, but one is not, or is cut off"
+        ) from None
     with container:
         if not container.streams.audio:
             raise InvalidError("a file has no sound in it")
-        resampler = av.AudioResampler("flt", "mono", rate)
         try:
-            for frame in itertools.chain(_frames(container), [None]):  # None gets what is still held back
-                for resampled in resampler.resample(frame):
-                    yield resampled.to_ndarray()[0]
+            # Files that were joined may differ in rate or channels, and a resampler takes only one form.
+            for _, frames in itertools.groupby(_frames(container), _form):
+                resampler = av.AudioResampler("flt", "mono", rate)
+                for frame in itertools.chain(frames, [None]):  # None gets what is still held back
+                    for resampled in resampler.resample(frame):
+                        yield resampled.to_ndarray()[0]
         except (av.FFmpegError, ValueError) as error:
             raise InvalidError(f"a recording cannot be decoded: {error}") from None
+
+
+def _form(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
 
 
 def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:

@@ -37,6 +37,8 @@ _NEED_MORE_THAN_TEXT = (
 def task_of(architecture: str) -> str:
     if architecture.endswith(_CLASSIFIERS):
         return "classify"
+    if architecture == "VisionEncoderDecoderModel":  # the rest of its table needs a prompt beside the image
+        return "generate"
     if not architecture.startswith(_NEED_MORE_THAN_TEXT):
         for task, tables in _TABLES.items():
             if any(architecture in table.values() for table in tables):

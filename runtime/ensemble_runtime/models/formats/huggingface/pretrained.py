@@ -17,6 +17,7 @@ from ensemble_runtime.models.torch_hosts.precision import weights_of, widen
 
 _KINDS = {"input_ids": "text", "pixel_values": "image"}
 _NEEDS_TIMM = "it needs timm, which is missing; run: pip install 'ensemble-serving[timm]'"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TOWERS = {"text": "get_text_features", "image": "get_image_features"}
 
 
@@ -50,7 +51,17 @@ class Pretrained:
 
     @cached_property
     def image_processor(self) -> Any:
-        return AutoImageProcessor.from_pretrained(self.repository.path, **self.repository.load_options)
+        return self._processor(AutoImageProcessor)
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        return self._processor(transformers.AutoFeatureExtractor)
+
+    def _processor(self, auto_class: Any) -> Any:
+        repository = self.repository
+        if not repository.is_timm and not any(map(repository.read, _PROCESSOR_FILES)):
+            raise LoadError(f"its {_PROCESSOR_FILES[0]} is missing; save the processor beside the model")
+        return auto_class.from_pretrained(repository.path, **repository.load_options)
 
     @cached_property
     def most_tokens(self) -> int:
@@ -98,6 +109,8 @@ def _load(repository: Repository) -> tuple[Any, bool]:
         raise
     # wav2vec2 and its kin use that one only in training, and are often saved without it.
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
+    if name == "VisionEncoderDecoderModel":  # its decoder reads every patch, and never the encoder's pooler
+        missing = [key for key in missing if not key.startswith("encoder.pooler.")]
     pooler = [key for key in missing if key.startswith("pooler.")]
     refuse_unset([key for key in missing if task != "embed" or key not in pooler])
     if task not in ("generate", "transcribe"):

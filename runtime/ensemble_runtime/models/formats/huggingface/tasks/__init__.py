@@ -74,6 +74,8 @@ def load(pretrained: Pretrained) -> Loaded:
 
 def _task(pretrained: Pretrained) -> Task:
     file, name = TASKS[pretrained.repository.task]
+    if file == "generate" and pretrained.kind == "image":
+        file, name = "caption", "Caption"
     try:
         module = importlib.import_module(f"{__name__}.{file}")
     except ModuleNotFoundError as error:

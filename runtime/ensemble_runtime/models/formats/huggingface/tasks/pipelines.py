@@ -18,7 +18,7 @@ from ensemble_runtime.models.running import watchdog
 Place: TypeAlias = tuple[int, int]  # a row, and which of its chunks
 
 # The rows of one call. On a CPU more gain nothing, and Whisper's beams or DETR's maps take much memory.
-_MOST_ROWS = {"cpu": 4, "cuda": 16}
+MOST_ROWS = {"cpu": 4, "cuda": 16}
 _MOST_WAITING = 2**24  # elements of inputs that wait for others of their shape
 
 
@@ -32,7 +32,7 @@ class PipelineTask(Task):
     def __init__(self, pipeline: Any, setup: Setup) -> None:
         self.pipeline = pipeline
         self._setup = setup
-        self._most_rows = _MOST_ROWS[setup.device]
+        self._most_rows = MOST_ROWS[setup.device]
 
     def stop_sharing(self) -> None:
         self._most_rows = 1

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import transformers
 from transformers.pipelines.automatic_speech_recognition import AutomaticSpeechRecognitionPipeline
 
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
-from ensemble_runtime.models.formats.huggingface.tasks.generate import CHECKPOINTS
 from ensemble_runtime.models.formats.huggingface.tasks.pipelines import Job, PipelineTask
 from ensemble_runtime.models.formats.huggingface.tasks.task import per_row, setting
+from ensemble_runtime.models.formats.huggingface.tasks.writing import CHECKPOINTS, must_write_alone
 from ensemble_runtime.models.media.audio import decoded
 from ensemble_runtime.tensors import Array, strings
 
@@ -27,31 +26,33 @@ class Transcribe(PipelineTask):
 
     def __init__(self, pretrained: Pretrained) -> None:
         model = pretrained.model
-        repository = pretrained.repository
-        extractor = transformers.AutoFeatureExtractor.from_pretrained(
-            repository.path, **repository.load_options
-        )
+        extractor = pretrained.feature_extractor
         pipeline = AutomaticSpeechRecognitionPipeline(
             model=model, feature_extractor=extractor, tokenizer=pretrained.tokenizer, device=model.device
         )
         super().__init__(pipeline, pretrained.setup)
+        if must_write_alone(pretrained):
+            self.stop_sharing()
         self._rate = extractor.sampling_rate
         self._is_whisper = pipeline.type == "seq2seq_whisper"
         self._generates = pipeline.type != "ctc"
         tokens = getattr(model.generation_config, "lang_to_id", {}) if self._is_whisper else {}
         self._languages = [token.strip("<|>") for token in tokens]
         if self._languages:
-            self.settings = (setting("language", ""),)
+            self.settings = (setting("language", ""), setting("task", ""))
 
     def examples(self, rows: int) -> Sequence[Array]:
         """Silence, since a model may find no end of words in noise."""
         return [strings([_silence(self._rate, 1 + row / 10) for row in range(rows)], [rows])]
 
-    def run(self, files: Array, language: str = "") -> Sequence[Array]:
+    def run(self, files: Array, language: str = "", task: str = "") -> Sequence[Array]:
         if language and language not in self._languages:
             raise InvalidError(f"unknown language {language!r:.80}; use one of {' '.join(self._languages)}")
+        if task not in ("", "transcribe", "translate"):
+            raise InvalidError("task must be 'transcribe' or 'translate'")
+        settings = {name: value for name, value in {"language": language, "task": task}.items() if value}
         outputs: list[dict[int, Any]] = [{} for _ in files]
-        jobs = (job for row, file in enumerate(files) for job in self._jobs(row, file, language))
+        jobs = (job for row, file in enumerate(files) for job in self._jobs(row, file, settings))
         for (row, chunk), output in self.forward(jobs):
             outputs[row][chunk] = output
         texts = [
@@ -60,17 +61,15 @@ class Transcribe(PipelineTask):
         ]
         return [strings(texts, [len(texts)])]
 
-    def _jobs(self, row: int, file: bytes, language: str) -> Iterator[Job]:
+    def _jobs(self, row: int, file: bytes, settings: dict[str, str]) -> Iterator[Job]:
         samples = decoded(file, self._rate)
         seconds = len(samples) / self._rate
         if seconds < _SHORTEST_SECONDS:
             return
         is_long = seconds > _WINDOW_SECONDS
-        keywords: dict[str, Any] = {"stopping_criteria": CHECKPOINTS} if self._generates else {}
+        keywords: dict[str, Any] = {**settings, "stopping_criteria": CHECKPOINTS} if self._generates else {}
         if self._is_whisper and is_long:  # its timestamps tell it where to go on from
             keywords["return_timestamps"] = True
-        if language:
-            keywords["language"] = language
         chunk_seconds = _WINDOW_SECONDS if is_long and not self._generates else 0
         for chunk, inputs in enumerate(self.pipeline.preprocess(samples, chunk_seconds)):
             yield Job((row, chunk), inputs, keywords)
