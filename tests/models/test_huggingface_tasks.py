@@ -342,6 +342,32 @@ async def test_a_model_that_writes_from_an_image_takes_one(tmp_path, calls):
     assert max(seen) == 3
 
 
+async def test_a_speech_model_that_finds_no_end_of_words_is_warmed_up_in_a_few_steps(tmp_path, calls):
+    _, tokenizer = language_model(tmp_path, "gpt2")
+    sizes = {
+        f"{side}_{name}": 1
+        for side in ("encoder", "decoder")
+        for name in ("num_hidden_layers", "num_attention_heads")
+    }
+    ids = {f"{name}_token_id": 1 for name in ("bos", "eos", "pad", "decoder_start")}
+    config = transformers.MoonshineConfig(
+        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=16, **sizes, **ids
+    )
+    model = transformers.MoonshineForConditionalGeneration(config)
+    model.generation_config.update(suppress_tokens=[1])
+    model.save_pretrained(tmp_path)
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
+    seen = calls("MoonshineForConditionalGeneration")
+    runner = await load(tmp_path)
+    assert 0 < len(seen) < 10
+    seen.clear()
+    await run(runner, audio=rows(recording(tone(1))), max_new_tokens=12, num_beams=2)
+    assert seen == [2] * 12
+    for name, value in [("max_new_tokens", -1), ("num_beams", 9)]:
+        with pytest.raises(InvalidError, match=f"{name} must be from"):
+            await run(runner, audio=rows(recording(tone(1))), **{name: value})
+
+
 @pytest.mark.parametrize(
     ("precision", "do_sample", "most_rows"), [("native", False, 1), ("native", True, 3), ("bf16", False, 3)]
 )

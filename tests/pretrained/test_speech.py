@@ -67,12 +67,12 @@ def test_every_kind_of_file_gives_the_same_words(served):
         served.infer({"audio": rows(files[0])}, parameters={"language": "english"})
 
 
-def test_whisper_takes_a_task(served):
+def test_whisper_takes_the_pipelines_settings(served):
     plain = transformers.pipeline("automatic-speech-recognition", "openai/whisper-tiny", device="cpu")
     # Told that it hears French, it writes French unless it is to translate.
     texts = set()
     for task in ("transcribe", "translate"):
-        settings = {"language": "fr", "task": task}
+        settings = {"language": "fr", "task": task, "num_beams": 1, "max_new_tokens": 8}
         (text,) = served.infer({"audio": rows(REVIEW.read_bytes())}, parameters=settings)["text"]
         assert text.decode() == plain(SPEECH, generate_kwargs=settings)["text"]
         texts.add(text)

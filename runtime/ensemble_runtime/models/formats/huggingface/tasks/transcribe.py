@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from transformers.pipelines.automatic_speech_recognition import AutomaticSpeechRecognitionPipeline
 
+from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.formats.huggingface.tasks.pipelines import Job, PipelineTask
@@ -18,11 +19,13 @@ from ensemble_runtime.tensors import Array, strings
 
 _SHORTEST_SECONDS = 0.05  # no word is as short, and a model's convolutions may not fit in less
 _WINDOW_SECONDS = 30  # Whisper's. A CTC model has none, but its attention grows with the square of the length
+_PROMPT_TOKENS = 4  # Whisper's: the start, the language, the task and whether to write timestamps
 
 
 class Transcribe(PipelineTask):
     inputs = (per_row("audio"),)
     outputs = (per_row("text"),)
+    quick = {"max_new_tokens": 2}  # even in silence, a model may find no end of words
 
     def __init__(self, pretrained: Pretrained) -> None:
         model = pretrained.model
@@ -38,19 +41,20 @@ class Transcribe(PipelineTask):
         self._generates = pipeline.type != "ctc"
         tokens = getattr(model.generation_config, "lang_to_id", {}) if self._is_whisper else {}
         self._languages = [token.strip("<|>") for token in tokens]
+        # A setting that is 0 or empty is left to the pipeline.
+        if self._generates:
+            self.settings = (setting("max_new_tokens", 0), setting("num_beams", 0))
         if self._languages:
-            self.settings = (setting("language", ""), setting("task", ""))
+            self.settings = (setting("language", ""), setting("task", ""), *self.settings)
+        positions = getattr(model.config, "max_target_positions", None)
+        self._most_tokens = positions - _PROMPT_TOKENS if positions else limits.NEW_TOKENS
 
     def examples(self, rows: int) -> Sequence[Array]:
-        """Silence, since a model may find no end of words in noise."""
         return [strings([_silence(self._rate, 1 + row / 10) for row in range(rows)], [rows])]
 
-    def run(self, files: Array, language: str = "", task: str = "") -> Sequence[Array]:
-        if language and language not in self._languages:
-            raise InvalidError(f"unknown language {language!r:.80}; use one of {' '.join(self._languages)}")
-        if task not in ("", "transcribe", "translate"):
-            raise InvalidError("task must be 'transcribe' or 'translate'")
-        settings = {name: value for name, value in {"language": language, "task": task}.items() if value}
+    def run(self, files: Array, **given: Any) -> Sequence[Array]:
+        settings = {name: value for name, value in given.items() if value}
+        self._check(**settings)
         outputs: list[dict[int, Any]] = [{} for _ in files]
         jobs = (job for row, file in enumerate(files) for job in self._jobs(row, file, settings))
         for (row, chunk), output in self.forward(jobs):
@@ -61,7 +65,17 @@ class Transcribe(PipelineTask):
         ]
         return [strings(texts, [len(texts)])]
 
-    def _jobs(self, row: int, file: bytes, settings: dict[str, str]) -> Iterator[Job]:
+    def _check(self, language: str = "", task: str = "", max_new_tokens: int = 0, num_beams: int = 0) -> None:
+        if language and language not in self._languages:
+            raise InvalidError(f"unknown language {language!r:.80}; use one of {' '.join(self._languages)}")
+        if task not in ("", "transcribe", "translate"):
+            raise InvalidError("task must be 'transcribe' or 'translate'")
+        if not 0 <= max_new_tokens <= self._most_tokens:
+            raise InvalidError(f"max_new_tokens must be from 0 to {self._most_tokens:,}")
+        if not 0 <= num_beams <= limits.BEAMS:
+            raise InvalidError(f"num_beams must be from 0 to {limits.BEAMS}")
+
+    def _jobs(self, row: int, file: bytes, settings: dict[str, Any]) -> Iterator[Job]:
         samples = decoded(file, self._rate)
         seconds = len(samples) / self._rate
         if seconds < _SHORTEST_SECONDS:
