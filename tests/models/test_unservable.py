@@ -1,5 +1,6 @@
 """A file that cannot be served is called what it is, with what to do."""
 
+import gzip
 import io
 import json
 import tarfile
@@ -36,6 +37,12 @@ async def test_what_came_in_place_of_the_file(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(LoadError, match=f"^model 'm': '{name}' .*{message}"):
         await load(tmp_path / name)
+
+
+async def test_a_compressed_file_that_is_no_pickle(tmp_path):
+    (tmp_path / "net.onnx.gz").write_bytes(gzip.compress(bytes(range(99))))
+    with pytest.raises(LoadError, match="is compressed by itself"):
+        await load(tmp_path / "net.onnx.gz")
 
 
 OTHERS = {

@@ -68,6 +68,9 @@ _BY_NAME = {
     r".*\.(pb|graphdef)": "is a TensorFlow graph. "
     + _TF2ONNX.format("--graphdef FILE --inputs NAMES --outputs NAMES"),
     r".*\.(engine|plan|trt)": _TENSORRT,
+    r".*\.(onnx|pt2?|keras|h5|json|ubj|txt|cbm)\.(gz|bz2|xz)": (
+        "is compressed by itself. Decompress it, or pack it as .tar.gz or .zip"
+    ),
     r".*\.mlmodel": _CORE_ML,
     r".*\.mar": "is a TorchServe archive. Unzip it, and serve its TorchScript or ONNX file",
     r".*\.weights\.h5": "holds a Keras model's weights, but not its layers. Save it with `model.save`",
