@@ -61,6 +61,15 @@ async def test_members_take_their_own_columns_in_their_own_types(tmp_path):
         await ask(endpoint, TABLE.assign(city=1))
 
 
+async def test_a_column_that_is_left_out_is_missing_if_its_default_is_empty(tmp_path):
+    table = TABLE[["age (years)", "city", "größe"]]
+    trees = xgboost.XGBClassifier(n_estimators=3, enable_categorical=True).fit(table, IS_HIGH)
+    optional = [{"name": name, "default": ""} for name in ("age (years)", "city")]
+    endpoint = build({}, m=await load(dumped(trees, tmp_path), inputs=optional))
+    missing = table.assign(**{"age (years)": np.nan, "city": table["city"].mask([True] * len(table))})
+    await assert_answers(endpoint, table[["größe"]], probs=trees.predict_proba(missing))
+
+
 async def test_a_network_beside_a_tabular_model_gets_its_own_datatype(tmp_path):
     features = NUMBERS.to_numpy(float)
     linear = LogisticRegression().fit(features, IS_HIGH)

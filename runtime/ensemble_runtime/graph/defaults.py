@@ -7,13 +7,21 @@ import numpy as np
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import TooLargeError
+from ensemble_runtime.scalars import Scalar
 from ensemble_runtime.signature import ANY, TensorType
-from ensemble_runtime.tensors import Tensors, scalar
+from ensemble_runtime.tensors import DTYPES, FLOATS, Array, Tensors, scalar
 
 
 def defaults_of(types: Sequence[TensorType]) -> Tensors:
     """One value for each input that has a default."""
-    return {t.name: scalar(t.name, t.datatype, t.default) for t in types if t.default is not None}
+    return {t.name: _value(t, t.default) for t in types if t.default is not None}
+
+
+def _value(tensor: TensorType, default: Scalar) -> Array:
+    """A manifest cannot hold NaN, so an empty string is a missing value in a column of numbers too."""
+    if default == "" and tensor.nullable and tensor.datatype in FLOATS:
+        return np.array(np.nan, DTYPES[tensor.datatype])
+    return scalar(tensor.name, tensor.datatype, default)
 
 
 def with_defaults(types: Sequence[TensorType], defaults: Tensors, inputs: Tensors, count: int) -> Tensors:

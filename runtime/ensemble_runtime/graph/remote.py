@@ -44,10 +44,13 @@ class _Tensor(msgspec.Struct):
     default: Scalar | None = None
     labels: tuple[str, ...] | None = None
     json: bool = False
+    nullable: bool = False
 
     def type(self) -> TensorType:
         datatype = "JSON" if self.json else self.datatype
-        return TensorType(self.name, datatype, self.shape, default=self.default, labels=self.labels)
+        return TensorType(
+            self.name, datatype, self.shape, default=self.default, labels=self.labels, nullable=self.nullable
+        )
 
 
 class _Server(msgspec.Struct):

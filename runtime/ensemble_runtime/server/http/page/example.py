@@ -29,7 +29,8 @@ def example_data(tensor: TensorType) -> Any:
     value = {"BYTES": "some text", "JSON": "{}", "BOOL": True}.get(tensor.manifest_datatype, 1)
     if tensor.nullable and tensor.datatype == "BYTES":
         value = ""  # a missing category, since any text of ours would be an unseen one
-    return np.full(shape, value if tensor.default is None else tensor.default).tolist()
+    is_missing = tensor.nullable and tensor.default == ""
+    return np.full(shape, value if tensor.default is None or is_missing else tensor.default).tolist()
 
 
 def example_bytes(tensor: TensorType) -> int:
