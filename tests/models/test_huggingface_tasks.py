@@ -329,7 +329,7 @@ async def test_a_model_that_writes_from_an_image_takes_one(tmp_path, calls):
     model.encoder.pooler = None  # as TrOCR is saved
     model.generation_config.update(decoder_start_token_id=2, pad_token_id=1, eos_token_id=1)
     model.save_pretrained(tmp_path)
-    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
     processor.save_pretrained(tmp_path)
     photos = [Image.new("RGB", (20, 30), colour) for colour in ("red", "blue", "white")]
     tokens = [model.generate(**processor(photo, return_tensors="pt"), max_length=32)[0] for photo in photos]

@@ -129,7 +129,10 @@ def frame(columns: Sequence[Column], table: Table, names: Sequence[Any]) -> Any:
             return pd.Categorical.from_codes(codes, categories=column.categories)
         values = column.values(array)
         if column.is_date:
-            return pd.to_datetime(values, format="ISO8601")
+            dates = pd.to_datetime(values, format="ISO8601")
+            # Under an older NumPy, an encoder does not know a date in another unit than it was fitted on.
+            unit = np.datetime_data(np.datetime64(column.categories[0]).dtype)[0] if column.categories else ""
+            return dates.as_unit(unit) if unit in ("s", "ms", "us", "ns") else dates
         # Left to itself, pandas would choose a type by which values the batch happens to hold.
         return pd.Series(values, dtype=object) if values.dtype.hasobject or column.holds_objects else values
 
