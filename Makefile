@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export DO_NOT_TRACK ?= 1
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: help setup tools demo lint format test test-models test-lowest test-cluster test-gpu bench bench-all chaos generate constraints clean
+.PHONY: help setup tools demo lint format test test-examples test-models test-lowest test-cluster test-gpu bench bench-all chaos generate constraints clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## /{printf "  %-13s %s\n", $$1, $$2}' Makefile
@@ -39,8 +39,11 @@ format: setup ## Format the code
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-test: tools ## Run every test that needs neither a cluster nor large models
-	$(BIN)/pytest $(ARGS)
+test: tools ## Run every test but those of the examples, the large models and the cluster
+	$(BIN)/pytest --ignore=tests/examples $(ARGS)
+
+test-examples: tools ## Train and serve the examples that need no large model
+	$(BIN)/pytest tests/examples $(ARGS)
 
 # In the environment of hack/timm, since DETR needs timm.
 test-models: tools ## Run the Hugging Face tasks and examples on real models (downloads 4.5 GB)

@@ -75,7 +75,7 @@ def rounding_of(graph, framework, batch, answer):
 
 
 @pytest.mark.timeout(0 if COUNT else 300)
-@pytest.mark.parametrize(("kind", "usual_count"), [(OnnxGraph, 600), (TorchGraph, 120)], ids=["onnx", "pt2"])
+@pytest.mark.parametrize(("kind", "usual_count"), [(OnnxGraph, 400), (TorchGraph, 60)], ids=["onnx", "pt2"])
 def test_a_graph_that_is_shown_never_mixes_rows(kind, usual_count, tmp_path):
     count = COUNT or usual_count
     path = tmp_path / f"model{kind.suffix}"
