@@ -350,7 +350,7 @@ class StepCall:
     def __init__(
         self,
         name: str,
-        callers: list[Any],
+        callers: Sequence[Caller],
         ended: Callable[[Run[Any], Result], None],
         seconds: Series | None = None,
     ) -> None:
@@ -379,7 +379,7 @@ class StepCall:
             asyncio.get_running_loop().call_soon(self._hand_out_arrived)
         self._arrived.append((places, result))
 
-    def drop(self, callers: list[Any], outcome: str) -> None:
+    def drop(self, callers: Sequence[Caller], outcome: str) -> None:
         """These callers no longer wait for it."""
         if self.cancel:
             leaving = set(callers)
@@ -405,21 +405,18 @@ class StepCall:
                 result = {name: np.concatenate([own[name] for _, own in parts]) for name in parts[0][1]}
             self._hand_out([self._callers[place] for places, _ in parts for place in places], result)
 
-    def _hand_out(self, callers: list[Any], result: Result) -> None:
-        runs = [caller.run for caller in callers]
-        for run in dict.fromkeys(runs):
-            if run is None or run.running.get(self._name) is not self:
-                continue
-            share = result
-            if runs.count(run) == len(callers):
-                own = run.split_off(callers)
-            else:
-                places = [place for place, other in enumerate(runs) if other is run]
+    def _hand_out(self, callers: Sequence[Caller], result: Result) -> None:
+        by_run: defaultdict[Run[Any] | None, list[int]] = defaultdict(list)
+        for place, caller in enumerate(callers):
+            by_run[caller.run].append(place)
+        for run, places in by_run.items():
+            if run is not None and run.running.get(self._name) is self:
+                self._count(len(places), result.kind if isinstance(result, ServingError) else "ok")
                 own = run.split_off([callers[place] for place in places])
-                share = _select(result, _index_of(places))
-            del own.running[self._name]
-            self._count(len(own.callers), result.kind if isinstance(result, ServingError) else "ok")
-            self._ended(own, share)
+                del own.running[self._name]
+                self._ended(
+                    own, result if len(places) == len(callers) else _select(result, _index_of(places))
+                )
 
     def _count(self, callers: int, outcome: str) -> None:
         if self._seconds:
