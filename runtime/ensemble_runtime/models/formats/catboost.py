@@ -9,7 +9,7 @@ import catboost
 import numpy as np
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.formats.tabular.columns import Column, Table, numbered
+from ensemble_runtime.models.formats.tabular.columns import Column, Table, have_names
 from ensemble_runtime.models.formats.tabular.files import artifact
 from ensemble_runtime.models.formats.tabular.serving import Tabular, serve
 from ensemble_runtime.models.interface import Loaded, Setup
@@ -60,7 +60,7 @@ def read(model: Any, threads: int) -> Tabular:
     columns = columns_of(model)
     return Tabular(
         columns,
-        [column.name for column in columns] != numbered(len(columns)),
+        have_names(columns),
         predict,
         {"probs": classes or range(2)} if is_classifier else {"prediction": None},
         is_trees=not model.get_text_feature_indices(),

@@ -13,6 +13,7 @@ from ensemble_runtime.models.formats.tabular.columns import (
     Table,
     categorical,
     given_categories,
+    have_names,
     matrix,
     numbered,
 )
@@ -46,7 +47,7 @@ def read(booster: lightgbm.Booster, threads: int, categories: dict[str, Any]) ->
     columns = columns_of(booster, categories)
     return Tabular(
         columns,
-        [column.name for column in columns] != numbered(len(columns)),
+        have_names(columns),
         predict,
         {"probs": range(max(head["num_class"], 2))} if is_classifier else {"prediction": None},
         is_trees=True,

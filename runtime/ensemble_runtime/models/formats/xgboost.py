@@ -15,6 +15,7 @@ from ensemble_runtime.models.formats.tabular.columns import (
     Table,
     categorical,
     given_categories,
+    have_names,
     matrix,
     numbered,
 )
@@ -68,7 +69,7 @@ def read(booster: xgboost.Booster, threads: int, categories: dict[str, Any], bes
     columns = columns_of(booster, categories)
     return Tabular(
         columns,
-        [column.name for column in columns] != numbered(len(columns)),
+        have_names(columns),
         predict,
         {"probs": classes} if is_classifier else {"prediction": None},
         is_trees=True,

@@ -107,6 +107,10 @@ def numbered(count: int) -> list[str]:
     return [str(place) for place in range(count)]
 
 
+def have_names(columns: Sequence[Column]) -> bool:
+    return [column.name for column in columns] != numbered(len(columns))
+
+
 def matrix(columns: Sequence[Column], table: Table) -> Array:
     """Floats, with codes for categories. A booster reads this ten times as fast as a DataFrame."""
     if not isinstance(table, list):
