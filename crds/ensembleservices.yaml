@@ -806,9 +806,67 @@ spec:
                 enum:
                 - BlueGreen
                 - Recreate
+                - Canary
                 type: string
                 description: '`BlueGreen` starts changed pods beside the old ones; `Recreate` stops the replaced
-                  pods first. Default: "BlueGreen".'
+                  pods first. `Canary` is `BlueGreen` with a trial on real requests before the switch. Default:
+                  "BlueGreen".'
+              canary:
+                type: object
+                description: 'The steps and limits of `rollout: Canary`.'
+                properties:
+                  steps:
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                    description: 'The steps, in order. By default `shadow: 100`, `weight: 10` and `weight: 50`,
+                      for 5m each.'
+                    items:
+                      type: object
+                      description: One step of a canary rollout. It has either `shadow` or `weight`.
+                      properties:
+                        shadow:
+                          maximum: 100
+                          minimum: 1
+                          type: integer
+                          description: The percentage of requests that are copied to the new revision. Callers never
+                            get its answers.
+                        weight:
+                          maximum: 100
+                          minimum: 1
+                          type: integer
+                          description: The percentage of requests that the new revision answers.
+                        duration:
+                          maxLength: 32
+                          pattern: "^(([0-9]+(?:\\.[0-9]*)?|\\.[0-9]+)(ns|us|\xB5s|\u03BCs|ms|s|m|h))+$"
+                          type: string
+                          description: The least time that the step takes. Without it, the step waits for the annotation
+                            `ensembleserving.io/promote`.
+                      x-kubernetes-validations:
+                      - rule: has(self.shadow) != has(self.weight)
+                        message: a step needs either `shadow` or `weight`
+                  minRequests:
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                    description: 'How many requests the new revision must get in each step. Default: 100.'
+                  maxErrorRate:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: 'The share of its requests that the new revision may fail, above the serving revision''s
+                      own share. Default: 0.01.'
+                  maxDisagreement:
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                    description: 'The share of compared answers that may differ in a shadow step. Default: 0.1.'
+                  maxLatencyRatio:
+                    maximum: 1000
+                    minimum: 1
+                    type: number
+                    description: 'How many times as long as the serving revision the new one may take. Default:
+                      2.'
               restart:
                 maxLength: 128
                 type: string
@@ -849,6 +907,8 @@ spec:
             - rule: '!has(self.models) || self.models.all(m, !has(m.colocateWith) || m.colocateWith == ''router''
                 || self.models.exists(h, h.name == m.colocateWith && !has(h.colocateWith)))'
               message: '`colocateWith` must be `router` or a model with a pod of its own'
+            - rule: '!has(self.canary) || has(self.rollout) && self.rollout == ''Canary'''
+              message: '`canary` needs `rollout: Canary`; set that, or remove `canary`'
           status:
             type: object
             description: What the operator last saw.

@@ -23,6 +23,7 @@ SECTIONS = {
     "Spec": "spec", "Model": "models[]", "Tensor": "inputs[] and outputs[]", "Batching": "batching",
     "PodSettings": "Pod settings", "Autoscaling": "autoscaling", "Step": "steps[]", "Combine": "combine",
     "Audit": "audit", "Remote": "remote", "When": "when", "PublicService": "service", "Auth": "auth",
+    "Canary": "canary", "CanaryStep": "Canary steps",
 }  # fmt: skip
 
 

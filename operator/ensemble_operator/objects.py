@@ -108,6 +108,12 @@ def identity(child: Object) -> tuple[str, str]:
     return child["kind"], child["metadata"]["name"]
 
 
+def reference_to(ensemble: Object) -> Object:
+    name = ensemble["metadata"]["name"]
+    uid = ensemble["metadata"]["uid"]
+    return {"apiVersion": ENSEMBLE.api_version, "kind": ENSEMBLE.name, "name": name, "uid": uid}
+
+
 def controller_of(child: Object) -> Object:
     return next((ref for ref in child["metadata"].get("ownerReferences", []) if ref.get("controller")), {})
 

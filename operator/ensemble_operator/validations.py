@@ -38,7 +38,11 @@ VALIDATIONS: dict[str, dict[str, str]] = {
         " || self.models.exists(h, h.name == m.colocateWith && !has(h.colocateWith)))": (
             "`colocateWith` must be `router` or a model with a pod of its own"
         ),
+        "!has(self.canary) || has(self.rollout) && self.rollout == 'Canary'": (
+            "`canary` needs `rollout: Canary`; set that, or remove `canary`"
+        ),
     },
+    "CanaryStep": {"has(self.shadow) != has(self.weight)": "a step needs either `shadow` or `weight`"},
     "Model": {
         "!(self.name in ['router', 'request'])": "`router` and `request` are reserved; choose another name",
         "has(self.uri) || has(self.code)": "a model needs `uri` or `code`",

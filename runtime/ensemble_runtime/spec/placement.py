@@ -24,7 +24,7 @@ COMMIT_SUFFIX = ".commit"  # of the file in `PodConfig.pins` with a model's comm
 CONTENT_CHANGED = "the content behind its `uri` has changed"  # a pod's last words, which the operator knows
 
 _SCALE = {"replicas", "autoscaling"}
-_PROCEDURE = {"rollout", "progressDeadline"}  # how a revision is rolled out, which no pod needs to know
+_PROCEDURE = {"rollout", "canary", "progressDeadline"}  # how a revision is rolled out; no pod needs to know
 _WAITING = {"maxQueueDelay", "preferredBatchSizes"}
 _POD_SETTINGS = {field.alias for field in PodSettings.model_fields.values()}
 

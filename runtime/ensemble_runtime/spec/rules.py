@@ -12,7 +12,7 @@ from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor
 from ensemble_runtime.spec.pod import PodSettings
 from ensemble_runtime.spec.problems import Location, Problem, choices
-from ensemble_runtime.spec.service import REQUEST, ROUTER, EnsembleService
+from ensemble_runtime.spec.service import REQUEST, ROUTER, EnsembleService, Spec
 
 # The form of what follows each scheme, and an example of it.
 SCHEMES = {
@@ -33,6 +33,7 @@ def model_problems(service: EnsembleService) -> Iterator[Problem]:
     yield from _scale(("spec", "router"), spec.router)
     yield from repeated(("spec", "models"), [model.name for model in spec.models])
     yield from _aliases(service)
+    yield from _canary(spec)
     hosts = {model.name: model for model in spec.models if not model.colocate_with}
     for index, model in enumerate(spec.models):
         at: Location = ("spec", "models", index)
@@ -67,6 +68,14 @@ def _aliases(service: EnsembleService) -> Iterator[Problem]:
         elif name not in served:
             message = f"{name!r} is neither the service nor a model with `expose`; {choices(name, served)}"
             yield Problem(at, message)
+
+
+def _canary(spec: Spec) -> Iterator[Problem]:
+    if spec.canary and spec.rollout != "Canary":
+        yield Problem(("spec", "canary"), "this needs `rollout: Canary`; set that, or remove `canary`")
+    for index, step in enumerate(spec.canary.steps if spec.canary else ()):
+        if (step.shadow is None) == (step.weight is None):
+            yield Problem(("spec", "canary", "steps", index), "a step needs either `shadow` or `weight`")
 
 
 def _source(at: Location, model: Model) -> Iterator[Problem]:

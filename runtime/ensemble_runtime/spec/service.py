@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from ensemble_runtime.spec.canary import Canary
 from ensemble_runtime.spec.fields import Name, Reference, Section, TensorName, Timeout
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.pod import PodSettings
@@ -55,8 +56,11 @@ class Spec(Section):
     """The router's pod."""
     service: PublicService = PublicService()
     """The Service in front of the routers."""
-    rollout: Literal["BlueGreen", "Recreate"] = "BlueGreen"
-    """`BlueGreen` starts changed pods beside the old ones; `Recreate` stops the replaced pods first."""
+    rollout: Literal["BlueGreen", "Recreate", "Canary"] = "BlueGreen"
+    """`BlueGreen` starts changed pods beside the old ones; `Recreate` stops the replaced pods first. `Canary`
+    is `BlueGreen` with a trial on real requests before the switch."""
+    canary: Canary | None = None
+    """The steps and limits of `rollout: Canary`."""
     restart: Annotated[str, Field(max_length=128)] = ""
     """Any text. Changing it rolls out new pods for the router and every model, on the operator's images."""
     progress_deadline: Timeout = "3h"
