@@ -444,6 +444,11 @@ spec:
                     expose:
                       type: boolean
                       description: 'Also answer at `/v2/models/<name>` on the router. Default: false.'
+                    sideEffects:
+                      type: boolean
+                      description: '`false` lets a canary call the model twice for one request: for a shadow copy,
+                        or after the new revision has failed. `true` forbids that. By default it is allowed only
+                        if the model has `batch`.'
                   x-kubernetes-validations:
                   - rule: '!(self.name in [''router'', ''request''])'
                     message: '`router` and `request` are reserved; choose another name'
@@ -570,6 +575,10 @@ spec:
                           minLength: 1
                           type: string
                           description: The model's name there.
+                        sideEffects:
+                          type: boolean
+                          description: '`false` lets a canary call it twice for one request: for a shadow copy,
+                            or after the new revision has failed. Default: true.'
                     combine:
                       required:
                       - method

@@ -137,6 +137,9 @@ class Model(PodSettings):
     """`router` or another model: run in that one's process, with no network hop, sharing its GPU."""
     expose: bool = False
     """Also answer at `/v2/models/<name>` on the router."""
+    side_effects: bool | None = None
+    """`false` lets a canary call the model twice for one request: for a shadow copy, or after the new
+    revision has failed. `true` forbids that. By default it is allowed only if the model has `batch`."""
 
     @property
     def scheme(self) -> str | None:

@@ -122,7 +122,7 @@ def config_of(
 
 def _read_by_model_pod(model: Model, less: set[Any], link_protocol: int = LINK_PROTOCOL) -> dict[str, Any]:
     """A model's entry without what only its router reads, so that editing that does not reload the model."""
-    written = _without(model, {*less, "expose"})
+    written = _without(model, {*less, "expose", "sideEffects"})
     if link_protocol > 1 and model.waits_only_in_router:  # the first release hashed these too
         written.pop("batching", None)
         if batching := _without(model.batching, _WAITING):

@@ -51,6 +51,9 @@ class Remote(Section):
     """The server's address, such as `http://triton:8000`."""
     model: Annotated[str, Field(min_length=1, max_length=253)]
     """The model's name there."""
+    side_effects: bool = True
+    """`false` lets a canary call it twice for one request: for a shadow copy, or after the new revision has
+    failed."""
 
 
 class When(Section):
