@@ -422,9 +422,10 @@ spec:
                       - fp32
                       - fp16
                       - bf16
+                      - int8
                       type: string
-                      description: 'The float type to compute in. Inputs and outputs keep their datatypes. Default:
-                        "native".'
+                      description: 'The type to compute in; `int8` quantises the linear layers, on the CPU only.
+                        Inputs and outputs keep their datatypes. Default: "native".'
                     compile:
                       type: boolean
                       description: 'Compile the model while it loads: a slower start for faster passes. CUDA graphs

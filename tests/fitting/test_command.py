@@ -123,7 +123,7 @@ def exported(name, **fields):
 
 
 def test_compile_is_written_only_where_it_takes_effect_and_the_entry_leaves_it_open(monkeypatch):
-    monkeypatch.setattr(compiled, "_gain", lambda *_: 2)
+    monkeypatch.setattr(compiled, "gain_of", lambda *_: 2)
     monkeypatch.setattr(compiling, "LEAST_GAIN", 0)
     write([exported("small"), exported("medium", compile=False), exported("large")])
     assert "`compile: true` is set on small, which" in " ".join(run().stdout.split())

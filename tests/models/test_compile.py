@@ -27,7 +27,7 @@ TOKENS = (torch.full((2, 5), 3), torch.ones(2, 5, dtype=torch.int64))  # ids, an
 def answered(monkeypatch, caplog):
     """The passes that onnxruntime has answered. It wins every race, which models this small might not."""
     caplog.set_level(logging.INFO, "ensemble_runtime")
-    monkeypatch.setattr(compiled, "_gain", lambda *_: 2)
+    monkeypatch.setattr(compiled, "gain_of", lambda *_: 2)
     passes, real = [], onnxruntime.InferenceSession.run
 
     def counted(*args):
@@ -89,7 +89,7 @@ async def test_shapes_that_take_another_branch_run_uncompiled(serving, answered)
 
 
 async def test_only_the_sizes_that_it_wins_run_compiled(serving, answered, monkeypatch):
-    monkeypatch.setattr(compiled, "_gain", lambda _, __, batch: 2 if len(batch["x"]) <= 4 else 1)
+    monkeypatch.setattr(compiled, "gain_of", lambda _, __, batch: 2 if len(batch["x"]) <= 4 else 1)
     runner = await serving(module_of(lambda self, x: x * 2))
     answered.clear()
     for rows in (4, 5):
@@ -131,7 +131,7 @@ def remembering(self, x):
 async def test_a_model_that_is_unfit_runs_uncompiled_and_the_log_says_why(
     serving, answered, monkeypatch, caplog, forward, gain, cause
 ):
-    monkeypatch.setattr(compiled, "_gain", lambda *_: gain)
+    monkeypatch.setattr(compiled, "gain_of", lambda *_: gain)
     net = module_of(forward)
     net.register_buffer("calls", torch.zeros(()))
     runner = await serving(net)

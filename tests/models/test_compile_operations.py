@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ensemble_runtime.models.compiling.export import exported, flattened, session_of
+from ensemble_runtime.models.compiling.export import exported, flattened, onnx_of, session_of
 from ensemble_runtime.models.compiling.operations import ALLOWED, operations_of
 from ensemble_runtime.signature import Signature, TensorType
 from tests.models.compile_cases import EXACT, SUMMED
@@ -53,7 +53,7 @@ class Comparison:
         with warnings.catch_warnings(action="ignore"):
             program = flattened(exported(self.results, signature, {"x": self.inputs}))
             self.operations = {operation for _, operation in operations_of(program.graph)}
-            self.session = session_of(program, threads=1)
+            self.session = session_of(onnx_of(program), threads=1)
 
     def results(self, values):
         return {

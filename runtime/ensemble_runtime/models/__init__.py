@@ -7,7 +7,7 @@ Each of these imports only those below it:
     starting.py         loads one model, warms it up and starts its instances
     formats/, builtin/  one loader for each kind of model
     torch_hosts/        the device and precision of every torch format
-    compiling/          `compile` on the CPU
+    compiling/          `compile` and int8 on the CPU
     running/            serves a loaded model, one forward pass at a time
     warmup/             runs a model on sample inputs before it serves
     signatures/         what a model takes and gives, and whether it may be batched

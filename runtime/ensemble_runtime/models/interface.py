@@ -30,7 +30,7 @@ class Setup:
     threads: int = 1  # for each instance
     cores: Cores | None = None
     again: bool = False  # the warm-up changed the state of the first copy, so nothing of it may be reused
-    compiled: threading.Event = field(default_factory=threading.Event)  # set if `compile` pays on the CPU
+    compiled: threading.Event = field(default_factory=threading.Event)  # set once onnxruntime takes over
     stand_in: Callable[..., Any] | None = None  # a function to serve in the artifact's place
     fellow: Signature | None = None  # for a stand-in: that of a model which it is combined with
 

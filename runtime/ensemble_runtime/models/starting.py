@@ -8,6 +8,7 @@ from dataclasses import replace
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models import devices, formats
+from ensemble_runtime.models.compiling import int8
 from ensemble_runtime.models.interface import CheckedPass, Loaded, Setup, bucket
 from ensemble_runtime.models.progress import Progress
 from ensemble_runtime.models.running.forward import CheckedForward, repeated
@@ -19,6 +20,7 @@ from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.models.warmup.warm_up import Verdict, warm_up
 from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.spec.fields import seconds
+from ensemble_runtime.spec.model import Model
 from ensemble_runtime.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -29,12 +31,13 @@ _MOST_PREPARED_ROWS = 1024
 def start(setup: Setup, digest: str, progress: Progress, loop: asyncio.AbstractEventLoop) -> Runner:
     """Blocks, so it is called on a thread other than the event loop's."""
     model = setup.model
+    int8.check_device(setup)
     loaded, verdict = _warmed_up(setup, progress, loop)
     if verdict.note:
         log.warning("%s is served unbatched, because %s", model.name, verdict.note)
     if loaded.on_unbatched and not loaded.signature.batched:
         loaded.on_unbatched()
-    progress.stage = "compiling" if model.compile else "starting its instances"
+    progress.stage = "compiling" if model.is_rewritten else "starting its instances"
     assert setup.cores is not None
     runner = Runner(
         CheckedForward(model.name, loaded),
@@ -44,9 +47,14 @@ def start(setup: Setup, digest: str, progress: Progress, loop: asyncio.AbstractE
         instances=model.instances or loaded.instances,
         timeout=seconds(model.pass_timeout),
         note=verdict.note,
-        guard=_guard(model.name, loaded, verdict.unproven, loop),
+        guard=_guard(model, loaded, verdict.unproven, loop),
     )
-    _start_instances(runner, setup, loaded, verdict.example)
+    try:
+        _start_instances(runner, setup, loaded, verdict.example)
+        int8.check_applied(setup, verdict.note)
+    except LoadError:
+        runner.close()
+        raise
     devices.report_gpu_memory()
     if loaded.inline:
         loop.call_soon_threadsafe(devices.use_threads, setup.threads)
@@ -65,6 +73,7 @@ def _warmed_up(setup: Setup, progress: Progress, loop: asyncio.AbstractEventLoop
     """The model, with the signature that it lives up to and with no trace of the warm-up in its state."""
     progress.stage = "loading the model and its framework"
     loaded = _load(setup)
+    int8.check_format(setup, loaded)
     devices.use_threads(setup.threads)
     if not loaded.signature.batched and not loaded.pure:  # a pass may cost money or have side effects
         return loaded, Verdict(loaded.signature, note=loaded.note)
@@ -112,11 +121,16 @@ def _loaded_again(setup: Setup) -> Loaded | None:
         return None
 
 
-def _guard(name: str, loaded: Loaded, unproven: str | None, loop: asyncio.AbstractEventLoop) -> Guard | None:
+def _guard(
+    model: Model, loaded: Loaded, unproven: str | None, loop: asyncio.AbstractEventLoop
+) -> Guard | None:
     if not unproven:
         return None
+    name = model.name
     log.info("%s has its first batches checked against solo runs, because %s", name, unproven)
-    tolerance = tolerance_of(loaded.signature, loaded.tolerance)
+    tolerance = tolerance_of(
+        loaded.signature, int8.TOLERANCE if model.precision == "int8" else loaded.tolerance
+    )
     return Guard(name, loaded.signature, _uncounted(name, loaded, loop), tolerance)
 
 
@@ -144,7 +158,12 @@ def _start_instances(runner: Runner, setup: Setup, loaded: Loaded, example: Tens
 
     def prepare() -> None:
         devices.use_threads(setup.threads)
-        if loaded.prepare and example and signature.batched and (model.compile or setup.device == "cuda"):
+        if (
+            loaded.prepare
+            and example
+            and signature.batched
+            and (model.is_rewritten or setup.device == "cuda")
+        ):
             loaded.prepare(_batches(example, signature, loaded.min_rows, runner.max_rows))
 
     runner.start(prepare)

@@ -126,8 +126,9 @@ class Model(PodSettings):
     has code of its own."""
     device: Literal["cpu", "cuda"] | None = None
     """Where it computes; `cuda` by default if the pod has `gpus`, or a GPU in `resources`."""
-    precision: Literal["native", "fp32", "fp16", "bf16"] = "native"
-    """The float type to compute in. Inputs and outputs keep their datatypes."""
+    precision: Literal["native", "fp32", "fp16", "bf16", "int8"] = "native"
+    """The type to compute in; `int8` quantises the linear layers, on the CPU only. Inputs and outputs keep
+    their datatypes."""
     compile: bool = False
     """Compile the model while it loads: a slower start for faster passes. CUDA graphs on a GPU, and
     onnxruntime on the CPU."""
@@ -153,6 +154,11 @@ class Model(PodSettings):
         if self.format:
             return self.format == "python"
         return bool(self.code or self.entrypoint or (self.uri or "").endswith(".py"))
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether it is compiled or quantised while it loads."""
+        return self.compile or self.precision == "int8"
 
     @property
     def waits_only_in_router(self) -> bool:

@@ -10,7 +10,7 @@ from ensemble_runtime.spec.activation import activation_problem
 from ensemble_runtime.spec.fields import ALIAS_PATTERN
 from ensemble_runtime.spec.labels import labels_fit
 from ensemble_runtime.spec.model import Model, Tensor
-from ensemble_runtime.spec.pod import PodSettings
+from ensemble_runtime.spec.pod import PodSettings, gpus_in
 from ensemble_runtime.spec.problems import Location, Problem, choices
 from ensemble_runtime.spec.service import REQUEST, ROUTER, EnsembleService, Spec
 
@@ -26,6 +26,7 @@ SCHEMES = {
     "file": (r"/.+", "file:///absolute/path"),
     "builtin": (r"tile|stitch|crop", "builtin://tile, builtin://stitch or builtin://crop"),
 }
+_INT8_FORMATS = ("huggingface", "pt2", "onnx", "keras", "python")  # Python, if it builds a torch module
 
 
 def model_problems(service: EnsembleService) -> Iterator[Problem]:
@@ -45,6 +46,7 @@ def model_problems(service: EnsembleService) -> Iterator[Problem]:
         yield from _signature(at, model)
         yield from _scale(at, model)
         yield from _colocation(at, model, {ROUTER: spec.router, **hosts})
+        yield from _int8(at, model, {ROUTER: spec.router, **hosts}.get(model.colocate_with or "", model))
         if any(size > model.batching.full_batch for size in model.batching.preferred_batch_sizes):
             message = f"no size may exceed maxBatchSize, which is {model.batching.full_batch}"
             yield Problem((*at, "batching", "preferredBatchSizes"), message)
@@ -170,6 +172,16 @@ def _scale(at: Location, pod: PodSettings) -> Iterator[Problem]:
         yield Problem((*at, "replicas"), "set `replicas` or `autoscaling`, not both")
     if pod.autoscaling and pod.autoscaling.min_replicas > pod.autoscaling.max_replicas:
         yield Problem((*at, "autoscaling", "minReplicas"), "must not exceed maxReplicas")
+
+
+def _int8(at: Location, model: Model, pod: PodSettings) -> Iterator[Problem]:
+    if model.precision != "int8":
+        return
+    if model.device == "cuda" or (model.device is None and (pod.gpus or gpus_in(pod.resources))):
+        yield Problem((*at, "precision"), "int8 is for the CPU; use fp16, or set `device: cpu`")
+    elif model.scheme == "builtin" or model.format not in (None, *_INT8_FORMATS):
+        kind = model.format or "built-in"
+        yield Problem((*at, "precision"), f"a {kind} model cannot run in int8; remove `precision`")
 
 
 def _colocation(at: Location, model: Model, hosts: dict[str, PodSettings]) -> Iterator[Problem]:

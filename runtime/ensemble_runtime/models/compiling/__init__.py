@@ -1,1 +1,1 @@
-"""`compile` on the CPU. Start with `compiled.py`."""
+"""Rewrites for the CPU. Start with `compiled.py` for `compile`, and `int8.py` for `precision: int8`."""

@@ -6,7 +6,6 @@ session, from the operations in `operations.py`.
 
 import functools
 import math
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError
-from ensemble_runtime.models.compiling.export import exported, flattened, session_of
+from ensemble_runtime.models.compiling.export import exported, flattened, onnx_of, session_of
 from ensemble_runtime.models.compiling.rewrites import LARGEST
 from ensemble_runtime.models.compiling.shape_guard import MOST_SHAPES, guard_of
+from ensemble_runtime.models.compiling.timing import gain_of
 from ensemble_runtime.models.compiling.unchanged import UnfitError, check_unchanged
 from ensemble_runtime.models.running.forward import size_of
 from ensemble_runtime.signature import BATCH, Signature
@@ -24,7 +24,6 @@ from ensemble_runtime.tensors import Array, Tensors
 
 _LEAST_GAIN = 1.1
 _LASTING_GAIN = 1.25  # gains shrink as inputs grow, so less says nothing of sizes that were not timed
-_RACE_SECONDS = 0.05  # of torch's time, for each size
 _LARGEST = np.float32(LARGEST)  # a plain float would be cast to a half-precision array's type
 
 
@@ -42,7 +41,7 @@ class Compiled:
         with warnings.catch_warnings(action="ignore"):
             program = exported(function, signature, example)
             self._guard = guard_of(program, list)
-            self._session = session_of(flattened(program), threads)
+            self._session = session_of(onnx_of(flattened(program)), threads)
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
         self._takes = functools.lru_cache(MOST_SHAPES)(self._was_exported_for)
@@ -80,7 +79,7 @@ class Compiled:
         for size, batch in sorted({size_of(batch): batch for batch in batches}.items()):
             if (ours := self(batch)) is not None:
                 check_unchanged(self._signature, ours, eager(batch))
-                gains[size] = _gain(eager, self, batch)
+                gains[size] = gain_of(eager, self, batch)
         if not gains:
             raise UnfitError("every sample input gives it values that are left to torch, such as infinities")
         won = [size for size, gain in gains.items() if gain >= _LEAST_GAIN]
@@ -105,13 +104,3 @@ def _finite(arrays: list[Array]) -> bool:
         if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
             return False
     return True
-
-
-def _gain(before: Callable[[Tensors], Any], after: Callable[[Tensors], Any], batch: Tensors) -> float:
-    times: list[list[float]] = [[], []]
-    while len(times[0]) < 2 or sum(times[0]) < _RACE_SECONDS:
-        for own, run in zip(times, (before, after), strict=True):
-            started = time.perf_counter()
-            run(batch)
-            own.append(time.perf_counter() - started)
-    return min(times[0]) / min(times[1])

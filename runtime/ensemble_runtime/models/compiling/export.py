@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import onnx
 import onnxruntime
 import onnxscript.optimizer
 import torch
@@ -13,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 from ensemble_runtime.models.calling import named
 from ensemble_runtime.models.compiling.operations import first_unknown
 from ensemble_runtime.models.compiling.rewrites import rewrite
-from ensemble_runtime.models.compiling.session_options import options_for
+from ensemble_runtime.models.compiling.session_options import SLOW_FUSIONS, options_for
 from ensemble_runtime.models.compiling.unchanged import UnfitError
 from ensemble_runtime.signature import ANY, Signature
 from ensemble_runtime.tensors import Tensors
@@ -91,7 +92,7 @@ def flattened(program: ExportedProgram) -> ExportedProgram:
     return flat
 
 
-def session_of(program: ExportedProgram, threads: int) -> Any:
+def onnx_of(program: ExportedProgram, exact: bool = True) -> onnx.ModelProto:
     """Takes a flattened program, and changes it. The last output says whether the others can be trusted."""
     # Serialising would fail too, but only after copying them, which could exhaust the pod's memory.
     weights = {*program.state_dict.values(), *program.constants.values()}
@@ -101,16 +102,26 @@ def session_of(program: ExportedProgram, threads: int) -> Any:
         raise UnfitError("on a CPU, onnxruntime-gpu miscompares large integers; plain onnxruntime does not")
     if unknown := first_unknown(program.graph):
         raise UnfitError(f"it uses {unknown}, which is not known to give the same answers in onnxruntime")
-    rewrite(program.graph)
+    rewrite(program.graph, exact)
     program.graph_module.recompile()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # The exporter's full optimiser takes 1e-8 for 0, and would drop it from `x + 1e-8`.
     converted: Any = torch.onnx.export(program, optimize=False, verbose=False)
     onnxscript.optimizer.fold_constants(converted.model)  # without which batch norms are not fused
     onnxscript.optimizer.remove_unused_nodes(converted.model)
+    model: onnx.ModelProto = converted.model_proto
+    return model
+
+
+def session_of(model: onnx.ModelProto, threads: int) -> Any:
     options = options_for(threads)
     # Idle threads must not spin, because other models may share these cores.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_mem_pattern = False  # or it keeps a plan for every shape that it has seen
-    model = converted.model_proto.SerializeToString()
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(),
+        options,
+        ["CPUExecutionProvider"],
+        enable_fallback=False,
+        disabled_optimizers=SLOW_FUSIONS,
+    )

@@ -108,19 +108,22 @@ _BOUNDED_RESULT = ("pow.Tensor_Scalar", "reciprocal", "rsqrt")
 _INDEX_ARGUMENTS = {"embedding": "indices", "gather": "index", "index_select": "index"}
 
 
-def rewrite(graph: Graph) -> None:
-    """The graph's last output must be a constant True. It becomes whether every check has passed."""
+def rewrite(graph: Graph, exact: bool) -> None:
+    """The graph's last output must be a constant True. It becomes whether every check has passed.
+
+    Without `exact`, torch is not there to answer, so only the indices that it would refuse are checked.
+    """
     output = graph.output_node()
     verdict = output.all_input_nodes[-1]
     checks = []
     for node, operation in list(operations_of(graph)):
-        if check := _check_of(node, operation):
+        if (exact or operation.name in _INDEX_ARGUMENTS) and (check := _check_of(node, operation)):
             function, value = check
             with graph.inserting_after(node):
                 checks.append(graph.call_function(function, (value,)))
         if operation.name in _REPLACEMENTS:
             node.target = _REPLACEMENTS[operation.name]
-        elif operation.name == "scaled_dot_product_attention" and "bool" in operation.takes:
+        elif exact and operation.name == "scaled_dot_product_attention" and "bool" in operation.takes:
             mask = arguments_of(node)["attn_mask"]
             with graph.inserting_before(node):
                 node.replace_input_with(mask, graph.call_function(_additive, (mask,)))

@@ -4,6 +4,9 @@ from typing import Any
 
 import onnxruntime
 
+# On a CPU, the fused kernel takes several times as long as an Add and a LayerNormalization.
+SLOW_FUSIONS = ["SkipLayerNormFusion"]
+
 
 def options_for(threads: int) -> Any:
     options = onnxruntime.SessionOptions()

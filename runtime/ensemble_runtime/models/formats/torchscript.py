@@ -19,6 +19,8 @@ from ensemble_runtime.spec.model import Convention
 
 
 def load(setup: Setup) -> Loaded:
+    if setup.model.precision == "int8":
+        raise LoadError("TorchScript cannot run in int8; export it as .pt2 or ONNX, or remove `precision`")
     path = setup.file(".pt", ".pth", ".ts", ".torchscript")
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         module: Any = torch.jit.load(path, map_location=device_of(setup)).eval()  # type: ignore[no-untyped-call]

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from ensemble_runtime.errors import LoadError
 from ensemble_runtime.models.calling import arrays, named
+from ensemble_runtime.models.compiling import int8
 from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.models.torch_arrays import TORCH_DTYPES, to_array, to_tensor
 from ensemble_runtime.models.torch_hosts.precision import Function
@@ -57,8 +59,29 @@ class Host:
 
     def prepare(self, batches: list[Tensors]) -> None:
         """Given batches of each size that is worth preparing for, largest first."""
-        if not self.compiles or self._compiled:  # once, for all instances
+        if self._compiled:  # once, for all instances
             return
+        if self._setup.model.precision == "int8":
+            self._quantise(batches)
+        elif self.compiles:
+            self._compile(batches)
+
+    def _quantise(self, batches: list[Tensors]) -> None:
+        try:
+            from ensemble_runtime.models.compiling.quantised import Quantised
+
+            quantised = Quantised(self.function, self.uncompiled, self.signature, batches[0], self.threads)
+            int8.compare(self.name, self.signature, quantised, self.uncompiled, batches)
+        except LoadError:
+            raise
+        except ModuleNotFoundError as error:
+            raise LoadError(f"int8 needs a package that is missing: {_cause_of(error)}") from None
+        except Exception as error:
+            raise int8.refusal(_cause_of(error)) from error
+        self._compiled = quantised
+        self._setup.compiled.set()
+
+    def _compile(self, batches: list[Tensors]) -> None:
         try:
             from ensemble_runtime.models.compiling.compiled import Compiled
 
@@ -67,8 +90,12 @@ class Host:
             self._compiled = compiled
             self._setup.compiled.set()
         except Exception as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0][:500]
-            if isinstance(error, ModuleNotFoundError):
-                cause += "; run: pip install 'ensemble-serving[compile]'"
-            log.warning("%s runs uncompiled: %s", self.name, cause)
+            log.warning("%s runs uncompiled: %s", self.name, _cause_of(error))
             self.compiles = False
+
+
+def _cause_of(error: Exception) -> str:
+    cause = str(error.__cause__ or error).strip().partition("\n")[0][:500]
+    if isinstance(error, ModuleNotFoundError):
+        cause += "; run: pip install 'ensemble-serving[compile]'"
+    return cause

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 Function: TypeAlias = Callable[[Mapping[str, Any]], Any]
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# The type that torch computes in. An int8 model is made from the float32 one.
+PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.float32}
 
 # By torch's names, on x86 and on Arm. oneDNN's own test also says yes where it only emulates bfloat16.
 _INSTRUCTIONS = {
@@ -38,7 +39,8 @@ def becomes_fp32(dtype: torch.dtype, setup: Setup) -> bool:
     """By default, half precision is widened where it would be emulated, which is several times slower."""
     if setup.model.precision == "native":
         return setup.device == "cpu" and dtype in _INSTRUCTIONS and not is_native(dtype)
-    return setup.model.precision == "fp32" and dtype.is_floating_point and dtype is not torch.float32
+    is_wanted = PRECISIONS[setup.model.precision] is torch.float32
+    return is_wanted and dtype.is_floating_point and dtype is not torch.float32
 
 
 def widen(weights: Iterable[torch.Tensor], setup: Setup) -> set[torch.dtype]:

@@ -75,3 +75,12 @@ def nodes_of(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield node
         for subgraph in subgraphs_of(node).values():
             yield from nodes_of(subgraph)
+
+
+def reads_of(node: onnx.NodeProto) -> Iterator[str]:
+    """A loop's body or a branch may read any tensor of the graph around it."""
+    yield from node.input
+    for subgraph in subgraphs_of(node).values():
+        yield from (value.name for value in subgraph.output)
+        for inner in subgraph.node:
+            yield from reads_of(inner)

@@ -93,7 +93,7 @@ class Skipper:
 
 
 def skipper_of(model: Any, setup: Setup) -> Skipper | None:
-    if not setup.model.compile or setup.device != "cpu":
+    if not setup.model.compile or setup.device != "cpu" or setup.model.precision == "int8":
         return None
     known = model.config.model_type in ENCODERS and type(model).__module__.startswith("transformers.")
     return Skipper(model, setup) if known and model.config.hidden_size >= _LEAST_WIDTH else None

@@ -13,6 +13,7 @@ from typing import Any
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.analysis.onnx import facts
 from ensemble_runtime.models.analysis.onnx.walk import follow_rows
+from ensemble_runtime.models.compiling import int8
 from ensemble_runtime.models.formats.onnx import shapes
 from ensemble_runtime.models.formats.onnx.file import OnnxFile
 from ensemble_runtime.models.formats.onnx.session import decoded, open_session, type_of
@@ -29,8 +30,8 @@ log = logging.getLogger(__name__)
 
 
 def load(setup: Setup) -> Loaded:
-    if setup.model.precision != "native":
-        raise LoadError("an ONNX graph fixes its own precision; convert the file, and remove `precision`")
+    if setup.model.precision not in ("native", "int8"):
+        raise LoadError("an ONNX graph fixes its own float type; convert the file, and remove `precision`")
     file = OnnxFile(setup.file(".onnx", ".ort"))
     is_corrected = file.is_readable and shapes.apply_manifest(file, setup.model)
     refuse_dropout(setup, facts.live_dropout(file.inlined()), fix="Export it in evaluation mode")
@@ -59,7 +60,7 @@ def _loaded(setup: Setup, file: OnnxFile, is_corrected: bool) -> Loaded:
         signature = shapes.with_broadcasts(signature, found, trials)
     on_cpu = setup.device == "cpu"
     has_plain_inputs = file.is_readable and not any(t.lenient or t.is_json for t in found.inputs)
-    return Loaded(
+    loaded = Loaded(
         shapes.lenient(signature, model),
         _forward(session, found, signature),
         inline=on_cpu and has_plain_inputs and facts.cost_follows_shapes(file.inlined()),
@@ -70,6 +71,10 @@ def _loaded(setup: Setup, file: OnnxFile, is_corrected: bool) -> Loaded:
         pure=True,
         note=decision.note,
     )
+    if model.precision != "int8":
+        return loaded
+    file.quantise()
+    return int8.switching(setup, loaded, _forward(open_session(file, setup), found, signature))
 
 
 def _described(session: Any, file: OnnxFile, model: Model, is_corrected: bool) -> tuple[Signature, Trials]:

@@ -1,8 +1,8 @@
-"""An ONNX file, and the few edits that serving it can need. No edit changes what a node computes."""
+"""An ONNX file, and the few edits that serving it can need. Only `quantise` changes its answers."""
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models.analysis.onnx.facts import nodes_of, subgraphs_of
+from ensemble_runtime.models.analysis.onnx.facts import nodes_of, reads_of
+from ensemble_runtime.models.compiling.quantising import quantise
 from ensemble_runtime.signature import ANY, Dim
 
 
@@ -57,7 +58,7 @@ class OnnxFile:
             name = pending.pop()
             if name and name not in needed:
                 needed.add(name)
-                pending += _reads(makers[name]) if name in makers else []
+                pending += reads_of(makers[name]) if name in makers else []
         self._remove(self._graph.node, [needed.isdisjoint(node.output) for node in self._graph.node])
 
     def annotate_inputs(self, shapes: Mapping[str, Sequence[Dim]]) -> None:
@@ -75,10 +76,16 @@ class OnnxFile:
                 value.type.tensor_type.ClearField("shape")
         self.is_edited = True
 
+    def quantise(self) -> None:
+        self.model = self.inlined()
+        self._graph = self.model.graph
+        quantise(self.model, self.path.parent)
+        self.is_edited = True
+
     def _replace_zip_maps(self) -> None:
         """A ZipMap only pairs a classifier's scores with its classes, which `labels` does for a tensor."""
         makers = {name: node for node in self._graph.node for name in node.output}
-        reads = [name for node in self._graph.node for name in _reads(node)]
+        reads = [name for node in self._graph.node for name in reads_of(node)]
         for output in self._graph.output:
             node = makers.get(output.name) if output.name not in reads else None
             while node and node.op_type == "Identity" and reads.count(node.input[0]) == 1:
@@ -132,12 +139,3 @@ def dims_of(sizes: Iterable[int | str | None]) -> tuple[Dim, ...]:
         max(size, ANY) if isinstance(size, int) else size if size and size.isidentifier() else ANY
         for size in sizes
     )
-
-
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    """A loop's body or a branch may read any tensor of the graph around it."""
-    yield from node.input
-    for subgraph in subgraphs_of(node).values():
-        yield from (value.name for value in subgraph.output)
-        for inner in subgraph.node:
-            yield from _reads(inner)

@@ -8,7 +8,7 @@ import onnxruntime
 
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.json_values import decode_values
-from ensemble_runtime.models.compiling.session_options import options_for
+from ensemble_runtime.models.compiling.session_options import SLOW_FUSIONS, options_for
 from ensemble_runtime.models.formats.onnx.file import OnnxFile, dims_of
 from ensemble_runtime.models.interface import Setup
 from ensemble_runtime.signature import ANY, Dim, TensorType
@@ -38,7 +38,10 @@ def open_session(file: OnnxFile, setup: Setup) -> Any:
         folder = str(file.path.parent)
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     source = file.model.SerializeToString() if file.is_edited else file.path
-    session = onnxruntime.InferenceSession(source, options, [provider], enable_fallback=False)
+    disabled = SLOW_FUSIONS if setup.device == "cpu" else []
+    session = onnxruntime.InferenceSession(
+        source, options, [provider], enable_fallback=False, disabled_optimizers=disabled
+    )
     if provider not in session.get_providers():
         raise no_gpu
     return session
