@@ -19,8 +19,6 @@ from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.errors import InvalidError, ServingError
 from ensemble_runtime.graph import steps
 from ensemble_runtime.graph.audit_plan import AuditPlan
-from ensemble_runtime.graph.combine import disagreements
-from ensemble_runtime.graph.margins import is_second_class
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Partial, Result
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.servable import BACKGROUND, Call
@@ -175,10 +173,7 @@ class Auditor:
             return "failed"
         if fullest.shape != sample.answer.shape or not fullest.size:
             return "failed"
-        answers = [sample.answer, fullest]
-        if self.plan.lone_score:
-            answers = [is_second_class(answer, self.plan.lone_score) for answer in answers]
-        return "disagreed" if disagreements(*answers).any() else "agreed"
+        return "disagreed" if self.plan.rule.differs(sample.answer, fullest) else "agreed"
 
 
 async def _complete(node: ModelNode | CombineNode, sample: _Sample) -> float:

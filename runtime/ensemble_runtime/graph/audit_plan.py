@@ -7,11 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from ensemble_runtime.errors import LoadError, listed
-from ensemble_runtime.graph.axes import has_columns
+from ensemble_runtime.graph.differences import Rule, is_one_number
 from ensemble_runtime.graph.nodes import AbsentNode, CombineNode, Joint, ModelNode, Node, Wire
-from ensemble_runtime.signature import TensorType
 from ensemble_runtime.spec.service import REQUEST
-from ensemble_runtime.tensors import FLOATS, Array
+from ensemble_runtime.tensors import Array
 
 
 class AuditPlan(NamedTuple):
@@ -21,7 +20,7 @@ class AuditPlan(NamedTuple):
     axis: int  # of its rows
     fullest: Wire  # what it is compared with
     align: Callable[[Array], Array]  # gives that the output's labels and datatype
-    lone_score: TensorType | None  # the output's type, if it is one score for two classes
+    rule: Rule
 
     @property
     def models(self) -> list[ModelNode]:
@@ -50,12 +49,8 @@ def plan_audit(fallback: CombineNode, nodes: Sequence[Node]) -> AuditPlan:
         axis=joint.axis,
         fullest=fullest,
         align=partial(joint.align, 0),
-        lone_score=joint.type if _is_one_number(joint.type) else None,
+        rule=Rule(joint.type, "class"),
     )
-
-
-def _is_one_number(tensor: TensorType) -> bool:
-    return tensor.datatype in FLOATS and (not has_columns(tensor) or tensor.shape[-1] == 1)
 
 
 def _compared(fallback: CombineNode, nodes: Mapping[str, ModelNode | CombineNode]) -> Joint:
@@ -65,7 +60,7 @@ def _compared(fallback: CombineNode, nodes: Mapping[str, ModelNode | CombineNode
     joints = [
         joint
         for joint in fallback.joints
-        if joint.axis is not None and (when.tests_margin or not _is_one_number(joint.type))
+        if joint.axis is not None and (when.tests_margin or not is_one_number(joint.type))
     ]
     if not joints:
         raise LoadError("`audit` compares classes, but no output has labels, or scores for several classes")
