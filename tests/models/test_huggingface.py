@@ -12,13 +12,10 @@ from PIL import Image
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.formats.huggingface import padding
-from ensemble_runtime.models.formats.huggingface import text as text_module
 from ensemble_runtime.models.formats.huggingface.text import groups
 from ensemble_runtime.models.load import load_models
-from ensemble_runtime.models.torch_hosts.host import Host
 from tests.models.loading import described, load, pod, rows, run
-from tests.models.networks import SMALL, bert, edit_config, encoded, vit
+from tests.models.networks import bert, edit_config, encoded, vit
 from tests.serving import python_model
 
 TEXTS = ["a good film " * 20, "bad", "", "a bad film indeed " * 14, "good good", "an unknown word"]
@@ -40,64 +37,6 @@ async def test_texts_of_mixed_length_are_classified_as_they_would_be_alone(tmp_p
     assert runner.signature.outputs[0].labels == ("sad", "glad")
     expected = [squash(alone(*saved, text).logits[0]) for text in TEXTS]
     np.testing.assert_allclose((await run(runner, text=rows(*TEXTS)))["probs"], expected, atol=1e-5)
-
-
-@pytest.fixture
-def tokens_in_linear_layers(tmp_path, monkeypatch):
-    """Checks an encoder's answers. Gives the most tokens that a linear layer saw, and how many are real."""
-    import transformers
-
-    monkeypatch.setattr(padding, "_LEAST_WIDTH", 0)
-    monkeypatch.setattr(Host, "prepare", lambda *_: None)  # the export to ONNX is slow, and has its own tests
-    monkeypatch.setitem(text_module._CALL_TOKENS, "cpu", 10_000)  # so that all texts are padded together
-
-    async def serve(kind, **fields):
-        _, tokenizer = bert(tmp_path)
-        sizes = SMALL | {"num_hidden_layers": 2, "vocab_size": 10, "pad_token_id": 0}
-        config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.3, type_vocab_size=2)
-        model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
-        model.save_pretrained(tmp_path)
-        tokenizer.save_pretrained(tmp_path)
-        expected = [alone(model, tokenizer, text).logits[0].softmax(-1) for text in TEXTS]
-        runner = await load(tmp_path, **fields)
-        linear = torch.nn.functional.linear
-        seen = []
-        monkeypatch.setattr(
-            torch.nn.functional, "linear", lambda x, *rest: seen.append(x[..., 0].numel()) or linear(x, *rest)
-        )
-        np.testing.assert_allclose((await run(runner, text=rows(*TEXTS)))["probs"], expected, atol=1e-5)
-        return max(seen), sum(map(len, tokenizer(TEXTS).input_ids))
-
-    return serve
-
-
-@pytest.mark.parametrize("kind", padding.ENCODERS)
-async def test_padding_never_reaches_the_linear_layers_of_a_compiled_encoder(tokens_in_linear_layers, kind):
-    seen, real = await tokens_in_linear_layers(kind, compile=True)
-    assert seen == real
-
-
-async def test_padding_is_not_skipped_where_that_changes_the_answers(
-    tokens_in_linear_layers, monkeypatch, caplog
-):
-    linear = padding._Padding.linear
-
-    def faulty(self, layer, states):
-        return linear(self, layer, states) * (2 if self.shape else 1)
-
-    monkeypatch.setattr(padding._Padding, "linear", faulty)
-    seen, real = await tokens_in_linear_layers("bert", compile=True)
-    assert seen > real
-    assert "m does not skip padding: compiling changes its output" in caplog.text
-
-
-async def test_by_default_no_layer_is_patched_or_hooked(tokens_in_linear_layers):
-    layers = set()
-    with torch.nn.modules.module.register_module_forward_hook(lambda layer, *_: layers.add(layer)):
-        seen, real = await tokens_in_linear_layers("bert")
-    assert seen > real
-    assert layers
-    assert not [layer for layer in layers if "forward" in vars(layer) or layer._forward_pre_hooks]
 
 
 def test_texts_are_grouped_at_the_least_cost():

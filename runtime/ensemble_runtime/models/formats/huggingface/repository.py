@@ -28,7 +28,7 @@ class Repository:
             raise LoadError("a Hugging Face model is a folder with a config.json, but there is none")
         self.setup = setup
         self.path = setup.path
-        self.options = setup.options(truncate=False, trustRemoteCode=False)
+        self.options = setup.options(truncate=False, trustRemoteCode=False, optimize=True)
         self.trusted: bool = self.options["trustRemoteCode"]
         self.load_options = {"trust_remote_code": self.trusted, "local_files_only": True}
         self.dtype = PRECISIONS.get(setup.model.precision, "auto")

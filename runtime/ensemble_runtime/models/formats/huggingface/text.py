@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, LoadError
-from ensemble_runtime.models.formats.huggingface.padding import skipper_of
+from ensemble_runtime.models.formats.huggingface.encoders import optimize, packing
 from ensemble_runtime.models.interface import Setup, bucket
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import BATCH, TensorType
@@ -19,8 +19,7 @@ CHARACTERS_PER_TOKEN = 100  # more text than this for each token that fits is no
 NO_LIMIT = 1_000_000
 
 # What one more call of the model costs, in tokens: reading the weights, or launching the kernels.
-# Padding that is skipped costs a fraction of a token.
-_CALL_TOKENS = {"cpu": 32, "cpu, skipping": 256, "cuda": 2048, "cuda graph": 256}
+_CALL_TOKENS = {"cpu": 32, "cuda": 2048, "cuda graph": 256}
 _POSITION_TABLES = ("position_embeddings", "embed_positions", "wpe")
 _WORDS = (
     *("a", "good", "film", "the", "bad", "boat", "leaves", "at", "noon", "indeed", "why", "is", "water"),
@@ -135,7 +134,8 @@ class Grouper:
         # Such a classifier could not tell padding from text.
         self._alone = unpadded and type(model).__name__.endswith("ForSequenceClassification")
         self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
-        self._skipper = skipper_of(model, setup)
+        optimize(model, setup, most)
+        self._is_packed = packing.is_packed(model)
         self._way = "cuda graph" if self._buckets else setup.device
         # Padding on the left would move each token to another place in a table of positions.
         absolute = any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules())
@@ -146,14 +146,14 @@ class Grouper:
         self._buckets = False
 
     def run(self, tokens: Tokens, host: Host) -> Array:
-        calls = self._calls(tokens, host)
+        calls = self._calls(tokens)
         answers = np.concatenate([self._call(self._padded(tokens, rows), host) for rows in calls])
         return answers[np.argsort(list(itertools.chain(*calls)))]
 
     def each(self, tokens: Tokens, host: Host) -> list[Array]:
         """The answer for each row. One that has a vector for each token comes without the padding's."""
         answers = {}
-        for rows in self._calls(tokens, host):
+        for rows in self._calls(tokens):
             for row, answer in zip(rows, self._call(self._padded(tokens, rows), host), strict=True):
                 length = len(tokens["input_ids"][row])
                 real = slice(-length, None) if self._left else slice(length)
@@ -163,18 +163,15 @@ class Grouper:
     def prepare(self, batches: list[Tokens], host: Host) -> None:
         padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
         host.prepare(padded)
-        if self._skipper:
-            self._skipper.check(padded, host)
 
-    def _calls(self, tokens: Tokens, host: Host) -> list[list[int]]:
+    def _calls(self, tokens: Tokens) -> list[list[int]]:
         lengths = list(map(len, tokens["input_ids"]))
-        skips = self._skipper and self._skipper.is_on(host)
-        call_tokens = _CALL_TOKENS["cpu, skipping" if skips else self._way]
-        return [[row] for row in range(len(lengths))] if self._alone else groups(lengths, call_tokens)
+        if self._alone:
+            return [[row] for row in range(len(lengths))]
+        return packing.groups(lengths) if self._is_packed else groups(lengths, _CALL_TOKENS[self._way])
 
     def _call(self, tensors: Tensors, host: Host) -> Array:
-        outputs = self._skipper.run(tensors, host) if self._skipper else host(tensors)
-        (answer,) = outputs.values()
+        (answer,) = host(tensors).values()
         return answer
 
     def _padded(self, tokens: Tokens, rows: Sequence[int]) -> Tensors:

@@ -1,0 +1,146 @@
+"""Known text encoders run with oneDNN's linear layers and without padding, and answer as before."""
+
+import itertools
+import logging
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+from ensemble_runtime.models.formats.huggingface import encoders
+from ensemble_runtime.models.formats.huggingface.encoders import linear, packing
+from tests.models.loading import load, rows, run
+from tests.models.networks import SMALL, bert
+
+TEXTS = ["a good film " * 20, "bad", "", "a bad film indeed " * 14, "good good", "bad film", "a new word"]
+
+needs_onednn = pytest.mark.skipif(
+    not linear.suits(torch.zeros(1)), reason="oneDNN's linear layers are used only on x86"
+)
+
+
+@pytest.fixture
+def classify(tmp_path, monkeypatch, caplog):
+    """Serves a tiny encoder and checks its answers. Gives the modules that ran, with their inputs' shapes."""
+    import transformers
+
+    monkeypatch.setattr(encoders, "_LEAST_WIDTH", 0)
+    caplog.set_level(logging.INFO)
+
+    async def serve(kind, settings=(), **fields):
+        _, tokenizer = bert(tmp_path)
+        sizes = SMALL | {"num_hidden_layers": 2, "vocab_size": 10, "pad_token_id": 0} | dict(settings)
+        config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.3, type_vocab_size=2)
+        model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+        model.save_pretrained(tmp_path)
+        tokenizer.save_pretrained(tmp_path)
+        with torch.inference_mode():
+            alone = [model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(-1) for text in TEXTS]
+
+        runner = await load(tmp_path, **fields)
+        assert runner.signature.batched
+        seen = []
+
+        def record(module, inputs, _):
+            if type(module) is torch.nn.Linear and inputs[0].ndim == 3:
+                seen.append((module, tuple(inputs[0].shape[:2])))
+
+        with torch.nn.modules.module.register_module_forward_hook(record):
+            together = (await run(runner, text=rows(*TEXTS)))["probs"]
+        np.testing.assert_allclose(together, alone, atol=1e-5)
+        np.testing.assert_allclose((await run(runner, text=rows(TEXTS[1])))["probs"], alone[1:2], atol=1e-5)
+        return seen
+
+    return serve
+
+
+def is_packed(seen):
+    """Whether the layers saw all the texts as one row. ELECTRA has a projection before them."""
+    (texts, _), *others = {shape for _, shape in seen[1:]}
+    return texts == 1 and not others
+
+
+def is_prepacked(seen):
+    return any("forward" in vars(layer) for layer, _ in seen)
+
+
+@needs_onednn
+@pytest.mark.parametrize("kind", encoders.KNOWN)
+async def test_a_known_encoder_is_optimised_and_answers_as_it_does_alone(classify, kind, caplog):
+    seen = await classify(kind)
+    assert is_prepacked(seen)
+    assert is_packed(seen) == (kind in packing.STACKS)
+    assert "runs without" not in caplog.text
+
+
+async def test_the_option_leaves_the_model_as_transformers_loaded_it(classify):
+    seen = await classify("bert", options={"optimize": False})
+    assert not is_prepacked(seen)
+    assert not is_packed(seen)
+
+
+@pytest.mark.parametrize("setting", ["is_decoder", "output_hidden_states"])
+async def test_a_model_that_could_tell_is_not_packed(classify, setting, caplog):
+    assert not is_packed(await classify("bert", {setting: True}))
+    assert "packed texts" not in caplog.text
+
+
+@needs_onednn
+async def test_packing_is_undone_if_it_changes_the_answers(classify, monkeypatch, caplog):
+    texts_of = packing._texts_of
+    monkeypatch.setattr(packing, "_texts_of", lambda packed, _, *sizes: texts_of(packed, 0, *sizes))
+    seen = await classify("bert")
+    assert is_prepacked(seen)
+    assert not is_packed(seen)
+    assert "m runs without packed texts: its answers would change" in caplog.text
+
+
+@needs_onednn
+async def test_a_kernel_that_fails_is_not_used(classify, monkeypatch, caplog):
+    def fail(*_):
+        raise RuntimeError("could not create a primitive")
+
+    monkeypatch.setattr(linear, "_product", fail)
+    seen = await classify("bert")
+    assert not is_prepacked(seen)
+    assert is_packed(seen)
+    assert "m runs without oneDNN's linear layers: could not create a primitive" in caplog.text
+
+
+@needs_onednn
+async def test_an_optimised_encoder_can_be_compiled(classify, monkeypatch, caplog):
+    from ensemble_runtime.models.compiling import compiled
+
+    monkeypatch.setattr(compiled, "_gain", lambda *_: 2)
+    await classify("bert", {"num_hidden_layers": 1}, compile=True, batching={"maxBatchSize": 3})
+    assert "m runs with packed texts" in caplog.text
+    assert "compiled, m is" in caplog.text
+
+
+@needs_onednn
+def test_any_number_of_rows_reaches_onednn_as_one_of_a_few(monkeypatch):
+    layer = torch.nn.Linear(8, 4).requires_grad_(False)
+    states = torch.randn(1, 2 * linear.MOST_ROWS + 20, 8)
+    expected = layer(states)
+    sizes = set()
+
+    def product(given, _, bias):
+        sizes.add(given.numel() // 8)
+        return torch.nn.functional.linear(given, layer.weight, bias)
+
+    with ExitStack() as undo:
+        linear.prepack(layer, undo)
+        torch.testing.assert_close(layer(states), expected)
+        monkeypatch.setattr(linear, "_product", product)
+        for count in range(1, states.shape[1]):
+            assert torch.allclose(layer(states[:, :count]), expected[:, :count], atol=1e-5)
+    assert len(sizes) <= 40
+
+
+def test_a_call_holds_a_bounded_number_of_tokens_unless_it_is_one_text():
+    for seed in range(20):
+        lengths = np.random.default_rng(seed).geometric(0.005, 30).tolist()
+        calls = packing.groups(lengths)
+        assert sorted(itertools.chain(*calls)) == list(range(30))
+        assert all(len(call) == 1 or sum(lengths[row] for row in call) <= linear.MOST_ROWS for call in calls)
