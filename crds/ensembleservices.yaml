@@ -871,6 +871,12 @@ spec:
                     minimum: 0
                     type: number
                     description: 'The share of compared answers that may differ in a shadow step. Default: 0.1.'
+                  tolerance:
+                    maximum: 1000
+                    minimum: 0
+                    type: number
+                    description: 'How far apart two floats that are not class scores may be and still agree, as
+                      a share of their size. Default: 0.1.'
                   maxLatencyRatio:
                     maximum: 1000
                     minimum: 1
@@ -1015,6 +1021,85 @@ spec:
                   since:
                     type: string
                     description: When a fault began that counts as stalled once it has lasted ten minutes.
+              canary:
+                required:
+                - revision
+                type: object
+                description: 'The newest revision''s trial, under `rollout: Canary`.'
+                properties:
+                  revision:
+                    type: string
+                    description: The revision on trial.
+                  phase:
+                    enum:
+                    - Pending
+                    - Running
+                    - Waiting
+                    - Paused
+                    - Promoted
+                    - Failed
+                    type: string
+                    description: '`Pending`: its pods are not up. `Running`: the step''s duration has not passed.
+                      `Waiting`: the step needs more evidence. `Paused`: it needs the annotation. `Promoted` and
+                      `Failed` are final. Default: "Pending".'
+                  step:
+                    type: integer
+                    description: 'The number of the step, from 1. Default: 1.'
+                  shadow:
+                    type: integer
+                    description: The step's `shadow`.
+                  weight:
+                    type: integer
+                    description: The step's `weight`.
+                  since:
+                    type: string
+                    description: When the step began.
+                  message:
+                    type: string
+                    description: 'What it waits for, or why it ended. Default: "".'
+                  skipped:
+                    type: string
+                    description: Why the shadow steps were left out, if they were.
+                  figures:
+                    required:
+                    - requests
+                    - servingRequests
+                    - errorRate
+                    - servingErrorRate
+                    - compared
+                    type: object
+                    description: The comparison so far, or at the end.
+                    properties:
+                      requests:
+                        type: integer
+                        description: The requests and copies that the new revision got.
+                      servingRequests:
+                        type: integer
+                        description: Those that the serving revision got meanwhile.
+                      errorRate:
+                        type: number
+                        description: The share of its requests that the new revision failed.
+                      servingErrorRate:
+                        type: number
+                        description: The same for the serving revision.
+                      compared:
+                        type: integer
+                        description: The copies that both revisions answered.
+                      disagreement:
+                        type: number
+                        description: The share of those answers that differ.
+                      medianSeconds:
+                        type: number
+                        description: The new revision's median latency.
+                      servingMedianSeconds:
+                        type: number
+                        description: The same for the serving revision.
+                  measuredAt:
+                    type: string
+                    description: When `figures` were read.
+                  failedUnder:
+                    type: string
+                    description: A hash of the `spec.canary` that it failed. It is tried again when that changes.
               conditions:
                 type: array
                 description: '`Ready`, `Available`, `Reconciling` and `Stalled`.'

@@ -97,6 +97,17 @@ def record(revision: Revision, admitted: bool) -> Object:
     )
 
 
+def headless_service(service: str, workload: Workload, opaque_ports: str | None = None) -> Object:
+    """How routers find a model's replicas, or a canary's routers."""
+    metadata: Object = {"name": workload.object_name(service), "labels": workload.labels(service)}
+    if opaque_ports:  # Linkerd wants a pod and its Service to agree on this
+        metadata["annotations"] = {network.OPAQUE_PORTS: opaque_ports}
+    port = {**service_port("http", HTTP_PORT), "appProtocol": "tcp"}  # or Istio would parse it as HTTP
+    # The handshake admits replicas, so a router need not wait for readiness to reach DNS.
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": workload.selector(service)}
+    return SERVICE.object(metadata, spec={**spec, "ports": [port]})
+
+
 def workload_objects(
     service: EnsembleService, pod: PodDefinition, template: Object, replicas: int
 ) -> list[Object]:
@@ -114,13 +125,8 @@ def workload_objects(
         config = config.model_copy(update={"keys": KEYS_FOLDER})
     found = [CONFIG_MAP.object(metadata, immutable=True, data={CONFIG_FILE: config.dumps()})]
     if pod.name != ROUTER:
-        # The handshake admits replicas, so a router need not wait for readiness to reach DNS.
-        headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-        port = {**service_port("http", HTTP_PORT), "appProtocol": "tcp"}  # or Istio would parse it as HTTP
-        # Linkerd wants a pod and its Service to agree on this.
         opaque = template["metadata"].get("annotations", {}).get(network.OPAQUE_PORTS)
-        marks = {"annotations": {network.OPAQUE_PORTS: opaque}} if opaque else {}
-        found.append(SERVICE.object({**metadata, **marks}, spec={**headless, "ports": [port]}))
+        found.append(headless_service(name, workload, opaque))
     if replicas > 1:  # a budget for one replica would either protect nothing or block every node drain
         budget = {"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
         found.append(BUDGET.object(metadata, spec={**budget, "selector": {"matchLabels": selector}}))

@@ -8,8 +8,11 @@ from ensemble_runtime.spec.service import Spec
 
 
 def waiting_since(ensemble: Object, fault: Fault | None, now: str) -> str | None:
-    """The clock starts again at each edit, and once a fault that had stalled the service is gone."""
-    if not fault or fault.stalled:
+    """The clock starts again at each edit, and once a fault that had stalled the service is gone.
+
+    It does not run during a wait that the spec itself asks for.
+    """
+    if not fault or fault.stalled or fault.reason in (faults.CANARY_RUNNING, faults.CANARY_PAUSED):
         return None
     status = ensemble.get("status", {})
     is_same_spec = status.get("observedGeneration") == ensemble["metadata"]["generation"]

@@ -14,6 +14,11 @@ READY = "Ready"
 STARTING = "Starting"
 STOPPING_OLD_PODS = "StoppingOldPods"
 DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
+CANARY_RUNNING = "CanaryRunning"
+CANARY_WAITING = "CanaryWaiting"
+CANARY_PAUSED = "CanaryPaused"
+CANARY_FAILED = "CanaryFailed"
+CANARY_PROMOTED = "CanaryPromoted"  # only ever an Event's
 AWAITING_CLEANUP = "AwaitingCleanup"
 UNSCHEDULABLE = "Unschedulable"
 POD_REFUSED = "PodRefused"
@@ -32,6 +37,14 @@ INVALID_SPEC = "InvalidSpec"
 NAME_CONFLICT = "NameConflict"
 REJECTED = "Rejected"
 WRITE_FAILED = "WriteFailed"
+
+CANARY_REASONS = {
+    "Running": CANARY_RUNNING,
+    "Waiting": CANARY_WAITING,
+    "Paused": CANARY_PAUSED,
+    "Failed": CANARY_FAILED,
+    "Promoted": CANARY_PROMOTED,
+}
 
 _IMAGE_REASONS = {
     "ErrImagePull",

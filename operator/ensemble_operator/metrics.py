@@ -15,3 +15,8 @@ CONDITION = Gauge(
     "1 where a service's condition is true.",
     ["service_namespace", "service_name", "condition"],
 )
+CANARY_STEP = Gauge(
+    f"{_PREFIX}_canary_step",
+    "The number of the step that a service's canary is at, or ended at.",
+    ["service_namespace", "service_name", "phase"],
+)

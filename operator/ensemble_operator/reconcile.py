@@ -6,6 +6,7 @@ What should exist follows from what does, and never from an earlier run.
 import asyncio
 import contextlib
 import random
+from collections.abc import Mapping
 
 from ensemble_operator import (
     deadline,
@@ -21,6 +22,8 @@ from ensemble_operator import (
 from ensemble_operator.api import TRANSIENT, Api, timestamp
 from ensemble_operator.applied import dropped_by_kubectl, was_accepted
 from ensemble_operator.autoscaler import Autoscaler
+from ensemble_operator.canary import promotion, trial
+from ensemble_operator.canary.place import CanaryStatus
 from ensemble_operator.children import Revision
 from ensemble_operator.faults import Fault, FaultError, seconds_between
 from ensemble_operator.objects import (
@@ -35,12 +38,12 @@ from ensemble_operator.objects import (
     Workload,
 )
 from ensemble_operator.observed import Observed, metrics_addresses
-from ensemble_operator.rollout import decide, upkeep
+from ensemble_operator.rollout import RolloutPlan, decide, upkeep
 from ensemble_operator.settings import Settings
 from ensemble_operator.status import problems_of, status_of
 from ensemble_operator.writing import Writer
 from ensemble_runtime.spec.parse import parse_service
-from ensemble_runtime.spec.problems import SpecError
+from ensemble_runtime.spec.problems import Problem, SpecError
 
 _RESYNC_SECONDS = 600
 _UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, quotas, events, metrics
@@ -61,25 +64,10 @@ class Reconciler:
             self._writer.forget(key)
             reporting.forget(key)
             return None
-        written = refusal = None
         dropped = dropped_by_kubectl(ensemble)
-        try:
-            if dropped and not was_accepted(ensemble):
-                raise SpecError(dropped)
-            written = Revision.of(parse_service(ensemble))
-        except SpecError as error:
-            refusal = FaultError(faults.INVALID_SPEC, "; ".join(map(str, error.problems))).fault
-
-        # The API server's cache may lag, which is harmless unless something is to be switched or deleted.
+        written, refusal = _parsed(ensemble, dropped)
         advised = self._autoscaler.advice(key)
-        observed = await self._observe(ensemble, resourceVersion="0")
-        newest = written and upgrade.as_running(observed, written)
-        plan = decide(observed, newest, advised, self._settings)
-        proven = newest is not None and plan.unproven and await _has_whole_graph(observed, newest.router)
-        if proven or plan.switches or plan.to_tell or plan.obsolete:
-            observed = await self._observe(ensemble)
-            newest = written and upgrade.as_running(observed, written)
-            plan = decide(observed, newest, advised, self._settings, proven)
+        observed, newest, plan = await self._decide(ensemble, written, advised)
 
         failure = await self._writer.write_all(
             observed, plan, lambda: upkeep(observed, newest, advised, self._settings)
@@ -89,29 +77,45 @@ class Reconciler:
         not_deleted = await self._writer.delete_all(ensemble, plan.obsolete)
         failure = failure or not_deleted
         self._autoscaler.follow(key, observed, newest, plan.serving)
-
         for pod, volumes in movable.changes(observed):
             with contextlib.suppress(*TRANSIENT):  # only a hint, which the next reconcile gives again
                 await self._api.annotate(pod, {movable.ANNOTATION: volumes})
 
         now = timestamp()
+        place = await _next_place(observed, newest, plan, now)
         unexplained = list(events.unexplained(observed, now))
         refusal = refusal or (failure.fault if failure else None)
         problems = problems_of(observed, newest, plan, await self._causes_in_events(unexplained, now), now)
-        status = status_of(observed, newest, plan, refusal, problems, now, dropped)
+        status = status_of(observed, newest, plan, refusal, problems, place, now, dropped)
         await reporting.report(self._api, ensemble, status)
-        pauses = await asyncio.gather(
+        waits = await asyncio.gather(
             *(self._pin(observed, *each) for each in pins.unpinned(observed).items())
         )
+
         if failure and failure.__cause__:
             raise failure.__cause__  # the queue counts it, and tries again ever more slowly
         if failure or any(map(events.lacks_sandbox, unexplained)) or plan.unproven:
             return _UNWATCHED_SECONDS
-        waits = [_RESYNC_SECONDS * random.uniform(0.5, 1), *(fault.stalls_in for fault in problems.values())]
-        waits += pauses
+        waits += [_RESYNC_SECONDS * random.uniform(0.5, 1), *(fault.stalls_in for fault in problems.values())]
+        if place and place.is_in_step:
+            waits.append(promotion.seconds_until_next_look(place, now))
         if newest and "waitingSince" in status:
             waits.append(deadline.seconds_left(newest.service.spec, status["waitingSince"], now))
         return min(wait for wait in waits if wait > 0)
+
+    async def _decide(
+        self, ensemble: Object, written: Revision | None, advised: Mapping[Workload, int]
+    ) -> tuple[Observed, Revision | None, RolloutPlan]:
+        """The API server's cache may lag, which is harmless unless something is to be switched or deleted."""
+        observed = await self._observe(ensemble, resourceVersion="0")
+        newest = written and upgrade.as_running(observed, written)
+        plan = decide(observed, newest, advised, self._settings)
+        proven = newest is not None and plan.unproven and await _has_whole_graph(observed, newest.router)
+        if proven or plan.switches or plan.to_tell or plan.obsolete:
+            observed = await self._observe(ensemble)
+            newest = written and upgrade.as_running(observed, written)
+            plan = decide(observed, newest, advised, self._settings, proven)
+        return observed, newest, plan
 
     async def _observe(self, ensemble: Object, **query: str) -> Observed:
         namespace, name = Key.of(ensemble)
@@ -138,6 +142,26 @@ class Reconciler:
             found = await self._api.find(EVENT, metadata["namespace"], fieldSelector=selector)
             told[metadata["uid"]] = events.cause_in(found)
         return told
+
+
+def _parsed(ensemble: Object, dropped: list[Problem]) -> tuple[Revision | None, Fault | None]:
+    """The newest revision, or why there is none."""
+    try:
+        if dropped and not was_accepted(ensemble):
+            raise SpecError(dropped)
+        return Revision.of(parse_service(ensemble)), None
+    except SpecError as error:
+        return None, FaultError(faults.INVALID_SPEC, "; ".join(map(str, error.problems))).fault
+
+
+async def _next_place(
+    observed: Observed, newest: Revision | None, plan: RolloutPlan, now: str
+) -> CanaryStatus | None:
+    if not plan.trial:
+        return trial.outcome(observed, newest)
+    reports = await asyncio.gather(*map(polling.evidence_at, trial.reporters(observed, plan.trial)))
+    seen = trial.seen(observed, plan.trial, plan.needed, plan.trial_can_begin, reports)
+    return promotion.advance(plan.trial.canary, plan.trial.place, seen, now)
 
 
 async def _has_whole_graph(observed: Observed, router: Workload) -> bool:

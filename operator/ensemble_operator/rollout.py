@@ -6,12 +6,15 @@ and the newest. They share every workload whose hash they share. A rollout has t
 1. The changed workloads start beside the old ones. The new routers stay unready.
 2. Once enough of them could take traffic, the new revision is admitted (`traffic.py`), and both answer.
 3. Once enough new routers are Ready, the new revision serves, and what only the old one used is deleted.
+
+A canary (`canary/`) comes between the first two. One that fails leaves only the revision that serves.
 """
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ensemble_operator import children, pins, routing, traffic, upgrade
+from ensemble_operator.canary.trial import Trial, splits_to_write
 from ensemble_operator.children import Revision
 from ensemble_operator.objects import POLICY, Object, Workload, identity
 from ensemble_operator.observed import Observed
@@ -22,6 +25,7 @@ from ensemble_runtime.spec.wiring import steps_of
 
 
 class RolloutPlan(NamedTuple):
+    splits: list[tuple[Object, str | None]]  # router pods to annotate first, each with its split or none
     wanted: list[Object]  # to write in this order, stopping at the first that is refused
     to_tell: list[Object]  # pods to mark as admitted once all of those are written
     obsolete: list[Object]  # to delete after that
@@ -31,6 +35,8 @@ class RolloutPlan(NamedTuple):
     unproven: bool  # admission waits only for a new router to show that every member fits
     switches: bool  # another revision is admitted beside the old one, or takes its place
     stopping: bool  # under `Recreate`, new pods wait for the replaced ones to end
+    trial: Trial | None  # under `Canary`, until the newest revision is admitted
+    trial_can_begin: bool
 
 
 class _Progress(NamedTuple):
@@ -38,6 +44,7 @@ class _Progress(NamedTuple):
 
     needed: dict[Workload, int]
     unproven: bool = False
+    trial_can_begin: bool = False
     admitted: bool = False
     serves: bool = False
 
@@ -52,10 +59,16 @@ class _Target(NamedTuple):
     counts: dict[Workload, int]
     progress: _Progress
     stopping: bool
+    trial: Trial | None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.trial is not None and self.trial.place.phase == "Failed"
 
     @property
     def revisions(self) -> list[Revision]:
-        return [revision for revision in (self.old, self.newest) if revision]
+        running = (self.old,) if self.has_failed else (self.old, self.newest)
+        return [revision for revision in running if revision]
 
 
 def decide(
@@ -78,21 +91,26 @@ def decide(
     if newest or target.serving:
         front = _front_objects(observed, current, target, settings)
         workloads = _workload_objects(observed, target.revisions, target.counts, settings, target.stopping)
+        if newest and target.trial and not target.has_failed:
+            workloads.append(children.headless_service(observed.name, newest.router))
         # The Service's name is claimed before any pod starts, but a refused object must stop a switch.
         wanted = workloads + front if target.progress.admitted and switches else front + workloads
         obsolete = _obsolete(observed, wanted, set(map(Workload.of, workloads)), target.serving)
-    if newest and target.serving != newest.router:
+    if newest and target.serving != newest.router and not target.has_failed:
         obsolete += _outdated(observed, target.old, newest, settings)
     return RolloutPlan(
+        splits=splits_to_write(observed, target.trial),
         wanted=wanted,
         to_tell=traffic.pods_to_tell(observed, target.admitted),
         obsolete=obsolete,
-        abandoned=_abandoned(observed, current, newest, obsolete),
+        abandoned=_abandoned(observed, current, None if target.has_failed else newest, obsolete),
         serving=target.serving,
         needed=target.progress.needed,
         unproven=target.progress.unproven,
         switches=switches,
         stopping=target.stopping,
+        trial=target.trial,
+        trial_can_begin=target.progress.trial_can_begin,
     )
 
 
@@ -124,10 +142,12 @@ def _target(
     stopping = bool(newest and recreate and not existing.issubset(newest.pods))
     counts = _replica_counts(observed, old, newest, advised)
 
+    trial = _trial(observed, newest, serving) if newest and serving and not settled else None
+
     if not newest or settled:
         progress = _Progress(needed={})
     elif serving:
-        progress = _progress_beside(observed, old, newest, counts, proven)
+        progress = _progress_beside(observed, old, newest, counts, proven, trial)
     else:  # there is no traffic to protect, so one ready router is enough
         # A revision that was admitted before the user chose `Recreate` may be answering already.
         is_admitted = not stopping or newest.router in traffic.admitted_routers(observed)
@@ -135,11 +155,18 @@ def _target(
         progress = _Progress({newest.router: 1}, admitted=is_admitted, serves=serves)
 
     if newest and progress.serves:
-        serving, old = newest.router, None
+        serving, old, trial = newest.router, None, None
     admitted = {serving} if serving else set()
     if newest and progress.admitted:
         admitted.add(newest.router)
-    return _Target(old, newest, serving, admitted, counts, progress, stopping)
+    return _Target(old, newest, serving, admitted, counts, progress, stopping, trial)
+
+
+def _trial(observed: Observed, newest: Revision, serving: Workload) -> Trial | None:
+    """A revision that was admitted before the user chose `Canary` may be answering already, and goes on."""
+    if newest.service.spec.rollout != "Canary" or newest.router in traffic.admitted_routers(observed):
+        return None
+    return Trial.of(observed, newest, serving)
 
 
 def _front_objects(
@@ -176,17 +203,26 @@ def _workload_objects(
 
 
 def _progress_beside(
-    observed: Observed, old: Revision | None, newest: Revision, counts: dict[Workload, int], proven: bool
+    observed: Observed,
+    old: Revision | None,
+    newest: Revision,
+    counts: dict[Workload, int],
+    proven: bool,
+    trial: Trial | None,
 ) -> _Progress:
     """The progress of a revision that is to take the traffic of another."""
     before = _ready_by_name(observed, old)
     changed = [workload for workload in newest.pods if not old or workload not in old.pods]
     needed = {w: min(counts[w], before.get(w.name, counts[w]) or 1) for w in changed}
+    if trial and trial.place.phase not in ("Pending", "Promoted"):
+        return _Progress(needed)
     if newest.router not in traffic.admitted_routers(observed):
         if any(observed.able(workload) < count for workload, count in needed.items()):
             return _Progress(needed)
         if _has_quorum(newest) and not proven:
             return _Progress(needed, unproven=True)
+        if trial and trial.place.phase == "Pending":
+            return _Progress(needed, trial_can_begin=True)
     # Ready is Kubernetes' own verdict, which waits for a load balancer's readiness gates too.
     is_ready = all(observed.ready(workload) >= count for workload, count in needed.items())
     return _Progress(needed, admitted=True, serves=is_ready)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from ensemble_operator import deadline, faults
+from ensemble_operator.canary.place import CanaryStatus
 from ensemble_operator.children import Revision
 from ensemble_operator.faults import Fault, fault_of
 from ensemble_operator.objects import SERVICE, Object, Workload, condition_of
@@ -76,6 +77,8 @@ class Status(Section):
     """Each model of the newest spec."""
     router: PodStatus | None = None
     """The router of the newest spec."""
+    canary: CanaryStatus | None = None
+    """The newest revision's trial, under `rollout: Canary`."""
     conditions: list[StatusCondition] = []
     """`Ready`, `Available`, `Reconciling` and `Stalled`."""
 
@@ -99,15 +102,19 @@ def status_of(
     plan: RolloutPlan,
     refusal: Fault | None,
     problems: dict[Workload, Fault],
+    place: CanaryStatus | None,
     now: str,
     dropped: Sequence[Problem] = (),
 ) -> Object:
     serving = plan.serving
     metadata = observed.ensemble["metadata"]
     pods = newest.pods if newest else {}
+    trial_fault = _fault_of_canary(place)
 
     def entry(name: str, workload: Workload, sha256: str | None = None) -> Object:
         fault = problems.get(workload)
+        if fault and trial_fault and workload in plan.needed:
+            fault = _on_trial(observed, workload, fault, trial_fault)
         return {
             "name": name,
             "revision": workload.revision,
@@ -145,7 +152,10 @@ def status_of(
         status.update(models=models, readyModels=f"{ready}/{len(models)}")
         status["router"] = entry(ROUTER, newest.router)
 
-    fault = refusal or (_summary(newest, plan, problems) if newest else None)
+    if place:
+        status["canary"] = place.model_dump(exclude_none=True)
+
+    fault = refusal or (_summary(newest, plan, problems, trial_fault) if newest else None)
     if newest and fault and (since := deadline.waiting_since(observed.ensemble, fault, now)):
         status["waitingSince"] = since
         if deadline.seconds_left(newest.service.spec, since, now) <= 0:
@@ -168,8 +178,28 @@ def status_of(
     return status
 
 
-def _summary(newest: Revision, plan: RolloutPlan, problems: dict[Workload, Fault]) -> Fault | None:
+def _fault_of_canary(place: CanaryStatus | None) -> Fault | None:
+    if not place or place.phase in ("Pending", "Promoted"):
+        return None
+    return Fault(faults.CANARY_REASONS[place.phase], place.message, stalled=place.phase == "Failed")
+
+
+def _on_trial(observed: Observed, workload: Workload, fault: Fault, trial_fault: Fault) -> Fault:
+    """Why a changed pod is not ready during a canary."""
+    if trial_fault.stalled:
+        return Fault(trial_fault.reason, "stopped, since the canary failed")
+    if workload.name == ROUTER and fault.reason == faults.STARTING and observed.able(workload):
+        return Fault(trial_fault.reason, "unready until the canary has passed")
+    return fault
+
+
+def _summary(
+    newest: Revision, plan: RolloutPlan, problems: dict[Workload, Fault], trial_fault: Fault | None
+) -> Fault | None:
     """The worst of the pods' problems, as the service's."""
+    failing = [workload for workload, fault in problems.items() if fault.reason != faults.STARTING]
+    if trial_fault and (trial_fault.stalled or not failing):
+        return trial_fault
     if plan.unproven and problems.keys() <= {newest.router}:
         message = f"waiting for the new router to show, at :{MONITORING_PORT}/metrics, that every member fits"
         return Fault(faults.STARTING, message)
@@ -178,7 +208,6 @@ def _summary(newest: Revision, plan: RolloutPlan, problems: dict[Workload, Fault
     if plan.stopping:
         return Fault(faults.STOPPING_OLD_PODS, "waiting for the replaced pods to end")
     names = {w: "the router" if w.name == ROUTER else f"model {w.name!r}" for w in problems}
-    failing = [workload for workload, fault in problems.items() if fault.reason != faults.STARTING]
     if not failing:
         return Fault(faults.STARTING, f"waiting for {', '.join(names.values())}")
     failing.sort(key=lambda workload: not problems[workload].stalled)
@@ -204,16 +233,3 @@ def _can_answer(observed: Observed, router: Workload, newest: Revision | None) -
         quorum = (step.combine and step.combine.min_members) or len(reads)
         answers[step.name] = sum(reads) >= quorum and (not step.model or step.model in running)
     return all(answers[source_of(reference).step] for reference in spec.outputs.values() or unread(steps))
-
-
-def event_of(ensemble: Object, status: Object) -> Object | None:
-    """The fields of an Event, if going from the service's status to this one is a transition."""
-    last = condition_of(ensemble, "Ready")
-    ready = condition_of({"status": status}, "Ready")
-    if all(last.get(field) == ready[field] for field in ("reason", "observedGeneration")):
-        return None
-    normal = ready["reason"] in (faults.READY, faults.STARTING, faults.STOPPING_OLD_PODS)
-    message = (
-        f"revision {status['servingRevision']} serves" if ready["status"] == "True" else ready["message"]
-    )
-    return {"type": "Normal" if normal else "Warning", "reason": ready["reason"], "message": message[:1024]}

@@ -10,6 +10,7 @@ from ensemble_operator import network
 from ensemble_operator.objects import (
     ADMITTED_ANNOTATION,
     LINKS_ANNOTATION,
+    SPLIT_ANNOTATION,
     Object,
     Workload,
     pins_name,
@@ -30,6 +31,7 @@ from ensemble_runtime.spec.placement import (
 )
 from ensemble_runtime.spec.pod import gpus_in
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
+from ensemble_runtime.spec.split import SPLIT_FILE
 
 CONTAINER = "server"
 CONFIG_FOLDER = "/etc/ensemble/config"
@@ -121,6 +123,11 @@ def pod_template(service: EnsembleService, pod: PodDefinition, settings: Setting
 def needs_pins(pod: PodDefinition) -> bool:
     """Whether it loads content that could change while its revision stays the same."""
     return any(model.uri and model.scheme != "builtin" and not model.sha256 for model in pod.models)
+
+
+def can_split(pod: Object) -> bool:
+    """Of a router's pod or template. Those of earlier releases have no file for a canary's split."""
+    return SPLIT_ANNOTATION in json.dumps(pod["spec"].get("volumes", []))
 
 
 def patched(base: Any, patch: Any, field: str = "") -> Any:
@@ -240,15 +247,17 @@ def _volumes(service: EnsembleService, pod: PodDefinition) -> dict[str, Object]:
 
 
 def _admitted_volume(record: str) -> Object:
-    """Two files, either of which admits a router.
+    """Two files, either of which admits a router, and a third with a canary's split.
 
     The record serves new pods, also while the operator is down. The kubelet takes a minute to show its change
     to a running pod, but shows that of the pod's own annotation at once.
     """
     from_record = {"name": record, "optional": True, "items": [{"key": ADMITTED_KEY, "path": "record"}]}
-    annotation = {"fieldPath": f"metadata.annotations['{ADMITTED_ANNOTATION}']"}
-    from_pod = {"items": [{"fieldRef": annotation, "path": "annotation"}]}
-    return {"projected": {"sources": [{"configMap": from_record}, {"downwardAPI": from_pod}]}}
+    from_pod = [
+        {"fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}, "path": path}
+        for annotation, path in ((ADMITTED_ANNOTATION, "annotation"), (SPLIT_ANNOTATION, SPLIT_FILE))
+    ]
+    return {"projected": {"sources": [{"configMap": from_record}, {"downwardAPI": {"items": from_pod}}]}}
 
 
 def _volume_name(path: str) -> str:

@@ -11,6 +11,7 @@ from ensemble_operator.faults import FaultError
 from ensemble_operator.objects import (
     ADMITTED_ANNOTATION,
     KINDS,
+    SPLIT_ANNOTATION,
     Key,
     Object,
     Workload,
@@ -40,6 +41,9 @@ class Writer:
         failure = None
         tried: set[tuple[str, str]] = set()
         try:
+            for pod, split in plan.splits:  # first, so that nothing can hold up a rollback
+                with _as_fault(observed.ensemble, pod):
+                    await self._api.annotate(pod, {SPLIT_ANNOTATION: split})
             for child in plan.wanted:
                 tried.add(identity(child))
                 await self._write(observed, child)

@@ -37,5 +37,7 @@ class Canary(Section):
     """The share of its requests that the new revision may fail, above the serving revision's own share."""
     max_disagreement: Rate = 0.1
     """The share of compared answers that may differ in a shadow step."""
+    tolerance: Annotated[float, Field(ge=0, le=1000)] = 0.1
+    """How far apart two floats that are not class scores may be and still agree, as a share of their size."""
     max_latency_ratio: Annotated[float, Field(ge=1, le=1000)] = 2
     """How many times as long as the serving revision the new one may take."""
