@@ -378,7 +378,7 @@ spec:
                           minimum: 1
                           type: integer
                           description: The most rows in one pass. A larger request is sliced and put together again.
-                            By default 32, or 4,096 for most tabular models.
+                            By default it is measured when the model loads, and 32 for a Python model.
                         maxQueueDelay:
                           maxLength: 32
                           pattern: "^(([0-9]+(?:\\.[0-9]*)?|\\.[0-9]+)(ns|us|\xB5s|\u03BCs|ms|s|m|h))+$"

@@ -17,10 +17,12 @@ from ensemble_runtime.spec.service import ROUTER
 _CPU = "process_cpu_seconds_total"
 _BUSY = "ensemble_busy_seconds_total"
 _ROWS = "ensemble_batch_rows"
+_MAX_ROWS = "ensemble_max_batch_rows"
 _PASS = "ensemble_pass_duration_seconds"
 _QUEUE = "ensemble_queue_duration_seconds"
 _WHOLE = "ensemble_graph_whole"
-_READ = (_CPU, _BUSY, *(f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")))
+_TOTALS = [f"{name}_{part}" for name in (_ROWS, _PASS, _QUEUE) for part in ("sum", "count")]
+_READ = (_CPU, _BUSY, _MAX_ROWS, *_TOTALS)
 
 Counters: TypeAlias = dict[tuple[str, str], float]  # by the metric's name and its `model` label
 
@@ -56,7 +58,8 @@ class Reading(NamedTuple):
         for before, after in pairs if self.workers else [(last.counters, self.counters)]:
             rates = {name: (value - before.get(name, 0)) / elapsed for name, value in after.items()}
             if min(rates.values()) >= 0:
-                steady.append(rates)
+                gauges = {name: value for name, value in after.items() if name[0] == _MAX_ROWS}
+                steady.append(rates | gauges)
         names = {name for rates in steady for name in rates}
         return {name: statistics.fmean(rates.get(name, 0) for rates in steady) for name in names} or None
 
@@ -72,10 +75,12 @@ def loads_of(pod: PodDefinition, replicas: Sequence[Counters], routers: Sequence
             _mean(pods, _QUEUE, model.name) for pods in (replicas, () if pod.name == ROUTER else routers)
         ]
         delay = seconds(model.batching.max_queue_delay)
+        # A pod of an earlier release does not say.
+        full = statistics.fmean(r.get((_MAX_ROWS, model.name)) or model.batching.full_batch for r in replicas)
         loads.append(
             Load(
                 busy=_busy(replicas, (_BUSY, model.name), 1),
-                fullness=_mean(replicas, _ROWS, model.name) / model.batching.full_batch,
+                fullness=_mean(replicas, _ROWS, model.name) / full,
                 wait_seconds=sum(max(wait - delay, 0) for wait in waits),
                 pass_seconds=_mean(replicas, _PASS, model.name),
             )

@@ -115,3 +115,11 @@ def _split_strings(name: str, count: int, data: memoryview) -> list[bytes]:
             f"bytes, but the {len(data)} bytes that came do not divide so"
         )
     return values
+
+
+def size_of(inputs: Tensors) -> int:
+    """The bytes of the inputs, from which we estimate the memory that a pass needs."""
+    size = 0
+    for array in inputs.values():
+        size += sum(map(len, array.flat)) + array.nbytes if array.dtype.hasobject else array.nbytes
+    return size

@@ -6,6 +6,7 @@ import contextlib
 import numpy as np
 from aiohttp import web
 
+from ensemble_runtime.batching.sizes import Measured
 from ensemble_runtime.link import frames
 from ensemble_runtime.link.discovery import Discovery
 from ensemble_runtime.link.pool import LinkedModel
@@ -30,9 +31,10 @@ async def until(check):
 class Echo:
     """A replica. It answers at once, or when the test says so if it `holds`."""
 
-    def __init__(self, digest="one", revision="r", holds=False):
+    def __init__(self, digest="one", revision="r", holds=False, max_rows=32):
         self.holds, self.sizes, self.calls, self.answers = holds, [], [], []
-        hello = frames.Hello(LINK_PROTOCOL, "s", revision, {"m": frames.Offer(digest, BYTES, 32, 1)})
+        offer = frames.Offer(digest, BYTES, max_rows, 1, measured=Measured(max_rows, 0.01, 8))
+        hello = frames.Hello(LINK_PROTOCOL, "s", revision, {"m": offer})
         self.admission = Admission(Keys(None), ["m"])
         self.link_server = LinkServer(hello, {"m": self}, self.admission, Keys(None), key_grace_seconds=1)
 

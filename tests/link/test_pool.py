@@ -35,6 +35,13 @@ async def test_idle_replicas_take_turns_and_a_busy_one_is_passed_over():
         held.cancel()
 
 
+async def test_replicas_that_measured_different_batch_sizes_serve_together():
+    async with linked(one := Echo(max_rows=64), two := Echo(max_rows=128)) as pool:
+        for _ in range(2):
+            await send(pool)
+        assert (len(one.calls), len(two.calls)) == (1, 1)
+
+
 async def test_a_replica_of_another_revision_or_artifact_is_never_used(caplog):
     async with linked(one := Echo("one"), two := Echo("two"), old := Echo(revision="q"), admitted=1) as pool:
         await until(lambda: "never mixed" in caplog.text and "it serves revision q" in caplog.text)

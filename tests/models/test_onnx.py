@@ -109,7 +109,7 @@ async def test_a_size_that_the_graph_ties_is_still_a_400(tmp_path):
 async def test_the_manifest_corrects_any_annotation(tmp_path, annotated):
     path = saved(tmp_path, f"g ({annotated} x) => ({annotated} y) {{ y = Relu(x) }}")
     runner = await load(path, inputs=[{"name": "x", "shape": ["batch", 3]}])
-    assert described(runner.signature.inputs) == {"x": "FP32 [batch, 3]"} and runner.max_rows == 32
+    assert described(runner.signature.inputs) == {"x": "FP32 [batch, 3]"} and runner.max_rows >= 32
     assert_same(await served(runner, x=floats(5, 3)), {"y": np.maximum(floats(5, 3), 0)})
 
 

@@ -110,6 +110,10 @@ def test_the_load_is_read_from_the_runtimes_own_metrics():
 
     rates = after.rates_since(before)
     assert loads_of(pod, [rates, rates], routers=[rates]) == [pytest.approx(Load(1.2, 0.5, 0.2, 1.5))]
+    metrics.MAX_BATCH_ROWS.labels("measured").set(16)
+    rates = Reading.parse(generate_latest().decode(), 5).rates_since(before)
+    assert loads_of(pod, [rates], routers=[])[0].fullness == pytest.approx(0.25)
+    metrics.MAX_BATCH_ROWS.remove("measured")
     restarted = Reading(10, dict.fromkeys(after.counters, 0))
     assert restarted.rates_since(after) is None
 

@@ -205,8 +205,8 @@ def test_the_client_sends_missing_values_as_the_server_takes_them():
 @pytest.mark.parametrize(
     ("estimator", "batching", "rows"),
     [
-        (LogisticRegression(), {}, 4096),
-        (xgboost.XGBClassifier(n_estimators=3), {}, 4096),
+        (LogisticRegression(), {}, None),
+        (xgboost.XGBClassifier(n_estimators=3), {}, None),
         (LogisticRegression(), {"maxBatchSize": 32}, 32),
         (LogisticRegression(), {"maxQueueDelay": "5ms"}, 32),
         (make_pipeline(KNNImputer(), LogisticRegression()), {}, 32),
@@ -216,4 +216,5 @@ def test_the_client_sends_missing_values_as_the_server_takes_them():
 )
 async def test_a_pass_takes_many_rows_where_they_are_cheap(tmp_path, estimator, batching, rows):
     runner = await load(dumped(estimator.fit(NUMBERS, IS_HIGH), tmp_path), batching=batching)
-    assert runner.max_rows == rows
+    assert runner.max_rows == (rows or runner.measured.rows)
+    assert (runner.measured is None) == bool(rows)

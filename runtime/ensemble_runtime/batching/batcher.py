@@ -45,7 +45,7 @@ class Batcher:
         self.signature = inner.signature
         self._signature = inner.signature  # of what is queued, which differs in `whole_requests.py`
         self.policy = policy
-        self.max_rows = inner.max_rows if self._signature.batched else 1
+        self.max_rows = min(inner.max_rows, policy.max_rows) if self._signature.batched else 1
         self._inner = inner
         self._loop = asyncio.get_running_loop()
         self._layouts = rows.Layouts(self._signature)
@@ -171,6 +171,7 @@ class Batcher:
             deliver=deliver,
             unanswered=set(range(count)),
             spread=call.spreads[0] if call.spreads else None,
+            weight=self.policy.weigh(inputs) if self.policy.weigh else 1,
         )
 
     def _enqueue(self, entry: Entry) -> None:

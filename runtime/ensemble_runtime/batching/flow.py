@@ -31,7 +31,7 @@ class Flow:
         self._handed_passes = 1  # how many take about _HANDED_SECONDS
         self._seconds_left = math.inf  # of the latest request that was admitted
         self._most_passes_per_call = 1
-        if linked and not policy.delay and _has_equal_rows(inner.signature):
+        if linked and not policy.delay and has_equal_rows(inner.signature):
             room = policy.max_queued_rows // (_CALLS_PER_POD * queue.max_rows)
             self._most_passes_per_call = max(min(room, _MOST_PASSES_PER_CALL), 1)
 
@@ -125,7 +125,7 @@ class Flow:
         return -math.inf
 
 
-def _has_equal_rows(signature: Signature) -> bool:
+def has_equal_rows(signature: Signature) -> bool:
     """Where rows differ in size, the time of the last ones says little of the next."""
     return signature.batched and all(
         tensor.datatype != "BYTES" and tensor.wire_shape.count(ANY) == tensor.shape.count(BATCH)

@@ -6,14 +6,16 @@ back, so that they take turns with the others.
 """
 
 import itertools
+import sys
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from ensemble_runtime.batching.padding import FURTHER_GROWTH, MOST_GROWTH, Extent
 from ensemble_runtime.batching.similar import similar
 from ensemble_runtime.servable import Spread
+from ensemble_runtime.tensors import Tensors
 
 # How many batches' worth of waiting calls are searched for rows of a similar shape.
 _LOOK_AHEAD = 8
@@ -25,6 +27,8 @@ class Policy(NamedTuple):
     max_queued_rows: int = 1_000_000
     is_second_queue: bool = False  # in a model's pod, where routers have merged and padded the calls already
     slices: bool = True  # if not, a batch ends before a request that does not fit, unless that is its first
+    max_rows: int = sys.maxsize  # where the deadline allows fewer than the model takes; see `sizes.py`
+    weigh: Callable[[Tensors], int] | None = None  # how many rows each of these counts as
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +41,7 @@ class Waiting:
     arrived: float
     taken: int
     spread: Spread | None = field(default=None, kw_only=True)  # of its last request, once that is sliced
+    weight: int = field(default=1, kw_only=True)  # how many rows each of its rows counts as
 
 
 W = TypeVar("W", bound=Waiting)
@@ -105,23 +110,24 @@ class Queue(Generic[W]):
             line = sorted(line, key=lambda call: call.rank)
         if head.extent:
             growth = FURTHER_GROWTH if self._policy.is_second_queue else MOST_GROWTH
-            line = similar(head, itertools.islice(line, _LOOK_AHEAD * room), room, overhead, growth)
+            rows = room // head.weight
+            line = similar(head, itertools.islice(line, _LOOK_AHEAD * rows), rows, overhead, growth)
         size = min(room, self.max_rows)
         batch: list[tuple[W, int, int]] = []
         for call in line:
-            stop = min(call.rows, call.taken + room)
-            stays_whole = not self._policy.slices or (not cuts and call.request_rows <= size)
+            stop = min(call.rows, call.taken + room // call.weight)
+            if stop == call.taken:
+                break
+            stays_whole = not self._policy.slices or (not cuts and call.request_rows * call.weight <= size)
             if stays_whole and (extra := stop % call.request_rows):
                 if stop - extra > call.taken:
                     batch.append((call, call.taken, stop - extra))
                 batch = batch or [(call, call.taken, call.taken + call.request_rows)]
                 break
             batch.append((call, call.taken, stop))
-            room -= stop - call.taken
-            if not room:
-                break
+            room -= (stop - call.taken) * call.weight
         for call, _, stop in batch:
-            if stop < call.rows and call.request_rows <= self.max_rows:
+            if stop < call.rows and call.request_rows * call.weight <= self.max_rows:
                 self.rows -= stop - call.taken
                 call.taken = stop
                 continue

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from ensemble_runtime.batching.sizes import Measured
 from ensemble_runtime.errors import InvalidError, TooLargeError
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import DATATYPES, Tensors, check_header, from_bytes, to_bytes
@@ -25,12 +26,18 @@ class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
     """New fields go last, with a default: a router and its models may run different releases."""
 
 
-class Offer(msgspec.Struct, frozen=True):
+class Offer(msgspec.Struct, frozen=True, eq=False):
     digest: str
     signature: Signature
     max_rows: int
     instances: int = msgspec.field(name="passes")
     calls_per_pass: int = 1  # more for a model that takes whole requests, which a router sends one by one
+    measured: Measured | None = None
+
+    def __eq__(self, other: object) -> bool:
+        """Replicas measure different sizes, and each slices a call that is larger than its own."""
+        same = ("digest", "signature", "instances", "calls_per_pass")
+        return isinstance(other, Offer) and all(getattr(self, name) == getattr(other, name) for name in same)
 
 
 class Hello(_Message):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -135,6 +136,14 @@ def _cpu_limit() -> float | None:
             if quota > 0:
                 return quota / period
     return None
+
+
+def memory_limit() -> float:
+    """The pod's, in bytes. Infinite where there is none."""
+    for file in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):  # no such file, or a limit of `max`
+            return int((CGROUP / file).read_text())
+    return math.inf
 
 
 def use_threads(count: int) -> None:

@@ -64,8 +64,8 @@ class Loaded:
     isolated: bool = False  # it neither writes to its inputs nor keeps its outputs, so nothing is copied
     instances: int = 1  # where the manifest does not say
     max_rows: int | None = None  # where the artifact sets a limit
-    default_rows: int | None = None  # in a pass, where the manifest has no `maxBatchSize`
     min_rows: int = 1  # likewise; a shorter batch is filled with copies of its rows
+    measurable: bool = False  # samples cost about what real rows do, so `sizing.py` may time them
     whole_requests: WholeRequests | None = None  # a pass takes a list of requests, and not their merged rows
     finalize: Callable[[], Awaitable[None]] | None = None  # called when the pod has drained
 

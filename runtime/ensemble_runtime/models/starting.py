@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ensemble_runtime.batching.rows import take
 from ensemble_runtime.errors import LoadError
-from ensemble_runtime.models import devices, formats
+from ensemble_runtime.models import devices, formats, sizing
 from ensemble_runtime.models.compiling import int8
 from ensemble_runtime.models.interface import CheckedPass, Loaded, Setup, bucket
 from ensemble_runtime.models.progress import Progress
@@ -18,9 +18,10 @@ from ensemble_runtime.models.signatures.scores import without_activations
 from ensemble_runtime.models.warmup.comparing import tolerance_of
 from ensemble_runtime.models.warmup.guard import Guard
 from ensemble_runtime.models.warmup.warm_up import Verdict, warm_up
+from ensemble_runtime.observability import metrics
 from ensemble_runtime.signature import BATCH, Signature
 from ensemble_runtime.spec.fields import seconds
-from ensemble_runtime.spec.model import Model
+from ensemble_runtime.spec.model import USUAL_BATCH_ROWS, Model
 from ensemble_runtime.tensors import Tensors
 
 log = logging.getLogger(__name__)
@@ -37,18 +38,22 @@ def start(setup: Setup, digest: str, progress: Progress, loop: asyncio.AbstractE
         log.warning("%s is served unbatched, because %s", model.name, verdict.note)
     if loaded.on_unbatched and not loaded.signature.batched:
         loaded.on_unbatched()
+    progress.stage = "choosing its batch size"
+    measured = sizing.measure(setup, loaded, verdict)
     progress.stage = "compiling" if model.is_rewritten else "starting its instances"
     assert setup.cores is not None
     runner = Runner(
         CheckedForward(model.name, loaded),
         setup.cores,
         digest=digest,
-        max_rows=_max_rows(setup, loaded),
+        max_rows=measured.rows if measured else _max_rows(setup, loaded),
         instances=model.instances or loaded.instances,
         timeout=seconds(model.pass_timeout),
         note=verdict.note,
         guard=_guard(model, loaded, verdict.unproven, loop),
     )
+    runner.measured = measured
+    metrics.MAX_BATCH_ROWS.labels(model.name).set(runner.max_rows if loaded.signature.batched else 1)
     try:
         _start_instances(runner, setup, loaded, verdict.example)
         int8.check_applied(setup, verdict.note)
@@ -62,10 +67,7 @@ def start(setup: Setup, digest: str, progress: Progress, loop: asyncio.AbstractE
 
 
 def _max_rows(setup: Setup, loaded: Loaded) -> int:
-    batching = setup.model.batching
-    # A delay ends when the batch is full, so with a larger batch every request would wait it out.
-    is_open = batching.max_batch_size is None and not seconds(batching.max_queue_delay)
-    allowed = (is_open and loaded.default_rows) or batching.full_batch
+    allowed = setup.model.batching.full_batch
     return min(allowed, loaded.max_rows or allowed)
 
 
@@ -164,15 +166,17 @@ def _start_instances(runner: Runner, setup: Setup, loaded: Loaded, example: Tens
             and signature.batched
             and (model.is_rewritten or setup.device == "cuda")
         ):
-            loaded.prepare(_batches(example, signature, loaded.min_rows, runner.max_rows))
+            loaded.prepare(_batches(example, signature, loaded.min_rows, runner.max_rows, setup.device))
 
     runner.start(prepare)
     runner.is_compiled = setup.compiled.is_set()
 
 
-def _batches(example: Tensors, signature: Signature, least: int, most: int) -> list[Tensors]:
+def _batches(example: Tensors, signature: Signature, least: int, most: int, device: str) -> list[Tensors]:
     """A batch of each size that is worth preparing for, largest first."""
     rows = signature.check_inputs(example)[BATCH]
     sizes = {max(min(bucket(size), most), least) for size in range(1, min(most, _MOST_PREPARED_ROWS) + 1)}
+    if device == "cpu":  # there they are only timed against the original, which a few large ones show
+        sizes = {n for n in sizes if n <= USUAL_BATCH_ROWS or n.bit_count() == 1 or n == max(sizes)}
     full = repeated(signature.inputs, example, rows, max(sizes))
     return [take(signature.inputs, full, 0, size) for size in sorted(sizes, reverse=True)]

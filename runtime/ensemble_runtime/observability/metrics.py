@@ -51,6 +51,7 @@ PADDING = Counter(
 
 # Where a model runs.
 BATCH_ROWS = Histogram("ensemble_batch_rows", "Rows in each forward pass.", "model", _ROWS)
+MAX_BATCH_ROWS = Gauge("ensemble_max_batch_rows", "The most rows that a pass may have.", ["model"])
 PASS_SECONDS = _duration("pass", "Time of each forward pass.", "model")
 BUSY_SECONDS = Counter(
     "ensemble_busy_seconds_total", "Time in passes, per instance; its rate is utilisation.", ["model"]

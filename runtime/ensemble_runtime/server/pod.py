@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import aiohttp
 
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
+from ensemble_runtime.batching.sizes import limited
 from ensemble_runtime.batching.whole_requests import WholeRequestBatcher
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.plan import plan_graph
@@ -167,9 +169,10 @@ class Pod:
                 policy = _policy(model.batching, is_second_queue=False)
                 batcher: Batcher = WholeRequestBatcher(model.name, runner, policy, runner.whole_requests)
             else:
-                batcher = Batcher(
-                    model.name, runner, _policy(model.batching, is_second_queue=not config.spec)
-                )
+                policy = _policy(model.batching, is_second_queue=not config.spec)
+                timeout = self.timeout if config.spec else math.inf  # which only the router knows
+                policy = limited(policy, runner.signature, runner.measured, timeout)
+                batcher = Batcher(model.name, runner, policy)
             self._models[model.name] = batcher
             if config.spec:
                 metrics.REPLICAS.labels(model.name).set(1)
@@ -181,6 +184,7 @@ class Pod:
                     max_rows=runner.max_rows,
                     instances=runner.max_in_flight,
                     calls_per_pass=runner.max_rows if runner.whole_requests else 1,
+                    measured=runner.measured,
                 )
                 for name, runner in runners.items()
             }
@@ -205,8 +209,9 @@ class Pod:
                 raise LoadError(pool.mismatch)
             self.notes |= pool.notes
             pool.optional = optional_models(steps_of(spec)) if spec else set()
-            for name in pool.offers:
+            for name, offer in pool.offers.items():
                 policy = _policy(batching[name], is_second_queue=False)
+                policy = limited(policy, offer.signature, offer.measured, self.timeout)
                 models[name] = Batcher(name, LinkedModel(name, pool), policy, linked=True)
         # On a laptop every member is about to arrive, and a first answer without one would only confuse.
         if self.config.local and models.keys() < batching.keys():

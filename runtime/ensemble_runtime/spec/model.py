@@ -69,12 +69,15 @@ class Tensor(Section):
     value. `none` changes nothing, and lets the output be combined with any other."""
 
 
+USUAL_BATCH_ROWS = 32
+
+
 class Batching(Section):
     """The limits of a model's queue and of its passes. All of them count rows."""
 
     max_batch_size: Count | None = None
-    """The most rows in one pass. A larger request is sliced and put together again. By default 32, or 4,096
-    for most tabular models."""
+    """The most rows in one pass. A larger request is sliced and put together again. By default it is
+    measured when the model loads, and 32 for a Python model."""
     max_queue_delay: Duration = "0s"
     """How long an idle model waits for more rows."""
     preferred_batch_sizes: Annotated[list[Count], Field(max_length=32)] = []
@@ -84,8 +87,8 @@ class Batching(Section):
 
     @property
     def full_batch(self) -> int:
-        """`maxBatchSize`, or its usual default. A format may have a larger one, known only once it loads."""
-        return self.max_batch_size or 32
+        """`maxBatchSize`, or the size of a model that is not measured when it loads."""
+        return self.max_batch_size or USUAL_BATCH_ROWS
 
 
 class Model(PodSettings):

@@ -18,9 +18,8 @@ from ensemble_runtime.models.compiling.rewrites import LARGEST
 from ensemble_runtime.models.compiling.shape_guard import MOST_SHAPES, guard_of
 from ensemble_runtime.models.compiling.timing import gain_of
 from ensemble_runtime.models.compiling.unchanged import UnfitError, check_unchanged
-from ensemble_runtime.models.running.forward import size_of
 from ensemble_runtime.signature import BATCH, Signature
-from ensemble_runtime.tensors import Array, Tensors
+from ensemble_runtime.tensors import Array, Tensors, size_of
 
 _LEAST_GAIN = 1.1
 _LASTING_GAIN = 1.25  # gains shrink as inputs grow, so less says nothing of sizes that were not timed

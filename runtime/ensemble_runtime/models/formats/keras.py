@@ -78,6 +78,7 @@ def load(setup: Setup) -> Loaded:
         signature,
         saved,
         independent=decision.shown,
+        measurable=True,
         pure=found is not None,
         note=decision.note,
         state=partial(_state, model),

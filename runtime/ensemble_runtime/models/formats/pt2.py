@@ -66,6 +66,7 @@ def load(setup: Setup) -> Loaded:
         max_rows=most,
         sizes=described.sizes(signature),
         independent=decision.shown,
+        measurable=True,
         pure=True,
         note=decision.note,
         state=partial(checksum, [program.state_dict, program.constants]) if has_state else None,

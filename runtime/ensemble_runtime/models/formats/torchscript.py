@@ -35,7 +35,7 @@ def load(setup: Setup) -> Loaded:
 
     def served(scripted: Any) -> Loaded:
         function = caller(scripted.forward, convention, signature.inputs)
-        return hosted(function, setup, signature, saved, inline=inline, state=state)
+        return hosted(function, setup, signature, saved, inline=inline, measurable=True, state=state)
 
     def optimised() -> Forward:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -17,20 +17,12 @@ from ensemble_runtime.models.running.watchdog import PassStoppedError
 from ensemble_runtime.models.signatures.scores import activated
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.signature import BATCH, Sizes, TensorType
-from ensemble_runtime.tensors import Tensors
+from ensemble_runtime.tensors import Tensors, size_of
 
 log = logging.getLogger(__name__)
 
 _LOG_EVERY_SECONDS = 10
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate memory")
-
-
-def size_of(inputs: Tensors) -> int:
-    """The bytes of the inputs, from which we estimate the memory that a pass needs."""
-    size = 0
-    for array in inputs.values():
-        size += sum(map(len, array.flat)) + array.nbytes if array.dtype.hasobject else array.nbytes
-    return size
 
 
 def repeated(types: Sequence[TensorType], tensors: Tensors, rows: int, wanted: int) -> Tensors:

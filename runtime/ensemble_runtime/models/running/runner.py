@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeAlias
 
+from ensemble_runtime.batching.sizes import Measured
 from ensemble_runtime.errors import UnavailableError, as_serving_error
 from ensemble_runtime.models.devices import Cores
 from ensemble_runtime.models.running import watchdog
@@ -86,6 +87,7 @@ class Runner:
         self._cores = cores
         self._timeout = timeout
         self.note = note  # why it is served unbatched, if the manifest or its shapes suggest otherwise
+        self.measured: Measured | None = None  # where that is how `max_rows` was chosen
         self.can_compile = False
         self.is_compiled = False
         self._guard = guard  # dropped once it has checked enough batches

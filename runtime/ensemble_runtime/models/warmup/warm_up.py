@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _QUICK_SECONDS = 2
 _LONG = (72, 120)  # a length and what it is padded to, within the 128 positions of a small model
 _SOME_ROWS = 8  # where the rows are known to be independent, and for further trials of a large model
 _SMALL_ELEMENTS = 2**20
+_ORDINARY: tuple[Floats, ...] = ("signed", "unit")  # tried in turn
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Verdict:
     example: Tensors | None = None  # inputs that it took
     unproven: str | None = None  # why its promises must be checked on real requests
     note: str | None = None  # why it is not batched, though it might have been
+    # Whether so many rows are independent too, where only the trial of a full batch has shown that they are.
+    holds_for: Callable[[int], bool] | None = None
 
 
 class _DependentError(Exception):
@@ -108,7 +112,17 @@ class _WarmUp:
             if changed:
                 signature = self._unpadded(changed)
         example = take(signature.inputs, first.inputs, 0, FEW_ROWS)
-        return Verdict(signature, example, unproven)
+        holds_for = None if loaded.independent else partial(self._holds_for, samples)
+        return Verdict(signature, example, unproven, holds_for=holds_for)
+
+    def _holds_for(self, samples: Samples, rows: int) -> bool:
+        trial = self._first_taken(samples.make(rows, kind, seed=5) for kind in _ORDINARY)
+        try:
+            if trial:
+                self._check_rows(trial, self._tolerance)
+        except _DependentError:
+            return False
+        return trial is not None
 
     def _unsampled(self, why: str) -> Verdict:
         signature = self._signature
@@ -133,8 +147,7 @@ class _WarmUp:
         """A full batch of ordinary values, and others of all sizes and with gaps, if the model takes them."""
         rows = self._some_rows if self._loaded.independent else self._rows
         full = _fitting(samples, rows, MOST_ELEMENTS)
-        kinds: list[Floats] = ["signed", "unit"]
-        ordinary = (samples.make(n, kind, seed=1) for n in (full, min(FEW_ROWS, full)) for kind in kinds)
+        ordinary = (samples.make(n, kind, seed=1) for n in (full, min(FEW_ROWS, full)) for kind in _ORDINARY)
         trials = {"ordinary": self._first_taken(ordinary)}
         if any(tensor.datatype in FLOATS and tensor.shape for tensor in self._signature.inputs):
             wide = samples.make(
@@ -221,8 +234,7 @@ class _WarmUp:
             for tensor in self._signature.inputs
             if set(tensor.shape) - {1} == {BATCH} and "INT" in tensor.datatype and not is_mask(tensor)
         ]
-        kinds: list[Floats] = ["signed", "unit"]
-        for kind in kinds:
+        for kind in _ORDINARY:
             inputs = samples.make(rows, kind, seed=3)
             if counts:
                 yield inputs | {name: np.full_like(inputs[name], length) for name in counts}

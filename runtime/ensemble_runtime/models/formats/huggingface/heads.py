@@ -49,6 +49,7 @@ def load(pretrained: Pretrained) -> Loaded:
         replace(signature, counts_tokens=counts_tokens),
         forward,
         isolated=True,
+        measurable=True,
         instances=host.instances,
         tolerance=tolerance_for(pretrained.model, setup),
         # Texts are padded, which the warm-up checks.

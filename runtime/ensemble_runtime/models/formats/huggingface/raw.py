@@ -58,6 +58,7 @@ def load(pretrained: Pretrained) -> Loaded:
         signature,
         forward,
         isolated=True,
+        measurable=True,
         instances=host.instances,
         tolerance=tolerance,
         prepare=host.prepare,

@@ -81,6 +81,7 @@ def load(repository: Repository) -> Loaded:
         replace(signature, counts_tokens=encoder.counts_tokens),
         forward,
         isolated=True,
+        measurable=True,
         instances=encoder.instances,
         tolerance=tolerance_for(model, setup),
         example=example,

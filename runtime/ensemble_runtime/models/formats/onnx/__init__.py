@@ -68,6 +68,7 @@ def _loaded(setup: Setup, file: OnnxFile, is_corrected: bool) -> Loaded:
         max_rows=fixed,
         tolerance=Loaded.tolerance if on_cpu else 2e-2,
         independent=decision.shown,
+        measurable=True,
         pure=True,
         note=decision.note,
     )

@@ -22,8 +22,6 @@ log = logging.getLogger(__name__)
 
 FEATURES = "features"
 _SAMPLE_ROWS = 4
-# A pass of these libraries has a fixed cost, which for a forest is that of about a thousand rows.
-_PASS_ROWS = 4096
 
 # Gives an array for each output, with a row for each of the table's.
 Predict: TypeAlias = Callable[[Sequence[Column], Table], Sequence[Array]]
@@ -37,7 +35,7 @@ class Tabular:
     outputs: Mapping[str, Sequence[Any] | None]  # by name, the classes of those that are probabilities
     obstacle: str | None = None  # why its rows are not known to be independent
     is_trees: bool = False  # so that the number of rows decides the cost of a pass
-    has_costly_rows: bool = False  # so that a large pass would keep other callers waiting
+    has_costly_rows: bool = False  # real ones may cost far more than samples, as with an imputer
     untyped: Sequence[str] = ()  # the columns that may hold strings, for all the file shows
 
 
@@ -75,7 +73,7 @@ def serve(setup: Setup, tabular: Tabular) -> Loaded:
         signature,
         forward,
         inline=tabular.is_trees,
-        default_rows=None if tabular.obstacle or tabular.has_costly_rows else _PASS_ROWS,
+        measurable=not (tabular.obstacle or tabular.has_costly_rows),
         # A promise about a user's code gets the warm-up's harder samples, and is checked on real requests.
         example=None if tabular.obstacle else example,
         independent=tabular.is_trees,

@@ -70,9 +70,9 @@ function lineFor(box, figures, shareOfLongest, isSlowest) {
   const cells = box.kind === "combine" ? [] : cellsFor(figures, shareOfLongest);
   const line = make("div", "box", label, ...cells);
   line.dataset.health = health;
-  line.title = [box.name, box.detail, box.references.length && `reads ${box.references.join(", ")}`]
-    .filter(Boolean)
-    .join("\n");
+  const reads = box.references.length && `reads ${box.references.join(", ")}`;
+  const passes = figures.mostRows > 1 && `up to ${figures.mostRows} rows a pass`;
+  line.title = [box.name, box.detail, reads, passes].filter(Boolean).join("\n");
   return line;
 }
 

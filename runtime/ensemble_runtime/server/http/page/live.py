@@ -92,10 +92,15 @@ class Live:
         return figures | {
             "rows": window.rate("batch_rows_sum", model=box.model),
             "batch": window.mean("batch_rows", model=box.model),
+            "mostRows": self._most_rows(box.model),
             "busy": min(1.0, busy / replicas) if replicas else None,
             "replicas": replicas,
             "wanted": wanted,
         }
+
+    def _most_rows(self, model: str) -> int | None:
+        nodes = (node for endpoint in self._pod.endpoints.values() for node in endpoint.plan.models)
+        return next((node.model.max_rows for node in nodes if node.model.name == model), None)
 
     def _replicas(self, model: str) -> tuple[int, int]:
         """How many can answer now, and how many there should be. One that is leaving counts as neither."""

@@ -63,6 +63,7 @@ def load(pretrained: Pretrained) -> Loaded:
         signature,
         forward,
         isolated=True,
+        measurable=task.measurable,
         instances=task.instances,
         tolerance=tolerance_for(pretrained.model, setup),
         independent=not (task.pads or pretrained.repository.trusted),

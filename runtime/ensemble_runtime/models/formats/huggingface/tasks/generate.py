@@ -23,6 +23,7 @@ _READ_PADDING = {
 
 class Generate(WritingTask):
     inputs = (per_row("text"),)
+    measurable = False  # rows share the cost of each new token, and samples write only a few
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__(pretrained)

@@ -19,6 +19,7 @@ class Task:
     quick: Mapping[str, Scalar] = {}  # settings that keep the warm-up short
     pads = False  # if so, the warm-up checks that padding changes no answer
     compiles = False
+    measurable = True  # as in `Loaded`
     instances = 1
 
     def examples(self, rows: int) -> Sequence[Array]:
