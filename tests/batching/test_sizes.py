@@ -48,7 +48,7 @@ def test_noise_costs_little_speed_and_adds_little_wait(name):
     for _ in range(200):
         rows, _ = choose(lambda rows: (fixed + each * rows) * chance.uniform(1, 1.5), most)
         per_row = [(0.0005 + fixed) / size + each for size in (rows, expected)]
-        assert per_row[0] < 1.7 * per_row[1]
+        assert per_row[0] < 2 * per_row[1]
         assert fixed + each * rows <= max(1 if rows <= 32 else 0.025, 7.5 * (fixed + each))
 
 

@@ -63,7 +63,7 @@ async def test_onnx_gives_its_signature_and_its_batch_limit(tmp_path, rows, most
     graph = f"g (float[{rows}, 4] a, float[{rows}, 4] b) => (float[{rows}, 4] c) {{ c = Sub(a, b) }}"
     runner = await load(saved(tmp_path, graph))
     assert described(runner.signature.inputs) == {"a": "FP32 [batch, 4]", "b": "FP32 [batch, 4]"}
-    assert runner.max_rows == most
+    assert min(runner.max_rows, 32) == most  # with no limit, it is measured
     np.testing.assert_array_equal((await run(runner, b=X, a=2 * X))["c"], X)
 
 

@@ -105,7 +105,7 @@ async def test_the_batch_is_found_on_any_axis(tmp_path):
 async def test_passes_keep_to_the_sizes_that_were_exported(tmp_path, caplog, rows, shapes, most, said):
     runner = await load(export(tmp_path, mlp(), torch.ones(rows, 4), shapes=shapes))
     assert runner.signature.batched
-    assert runner.max_rows == most
+    assert min(runner.max_rows, 32) == most  # with no limit, it is measured
     assert f"exported for batches of {said} rows" in caplog.text
     assert "dynamic_shapes=" in caplog.text
     for x in (floats(1, 4), floats(most, 4)):
