@@ -358,7 +358,7 @@ async def test_a_speech_model_that_finds_no_end_of_words_is_warmed_up_in_a_few_s
     model.save_pretrained(tmp_path)
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
     seen = calls("MoonshineForConditionalGeneration")
-    runner = await load(tmp_path)
+    runner = await load(tmp_path, batching={"maxBatchSize": 4})
     assert 0 < len(seen) < 10
     seen.clear()
     await run(runner, audio=rows(recording(tone(1))), max_new_tokens=12, num_beams=2)

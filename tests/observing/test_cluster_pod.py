@@ -71,6 +71,7 @@ def test_the_page_shows_a_model_pods_batches_and_metrics_does_not_count_them_twi
         return http.get("/page/live").json()["boxes"][1]["batch"]
 
     assert eventually(batch) == pytest.approx(2)
+    assert http.get("/page/live").json()["boxes"][1]["mostRows"] == 32
     assert "ensemble_batch_rows_sum" not in http.get("/metrics").text
 
 

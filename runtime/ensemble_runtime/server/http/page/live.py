@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from prometheus_client import REGISTRY
 
+from ensemble_runtime.graph.nodes import ModelNode
 from ensemble_runtime.requests.admission import OUTCOMES
 from ensemble_runtime.server.http.page.health import Health, along_graph, worst
 from ensemble_runtime.server.http.page.window import Reading, Series, Window
@@ -99,8 +100,9 @@ class Live:
         }
 
     def _most_rows(self, model: str) -> int | None:
-        nodes = (node for endpoint in self._pod.endpoints.values() for node in endpoint.plan.models)
-        return next((node.model.max_rows for node in nodes if node.model.name == model), None)
+        nodes = (node for endpoint in self._pod.endpoints.values() for node in endpoint.plan.nodes)
+        queues = (node.model for node in nodes if isinstance(node, ModelNode))
+        return next((queue.max_rows for queue in queues if queue.name == model), None)
 
     def _replicas(self, model: str) -> tuple[int, int]:
         """How many can answer now, and how many there should be. One that is leaving counts as neither."""
