@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ensemble_operator import polling
+from ensemble_operator.canary.trial import Trial
 from ensemble_operator.children import Revision
 from ensemble_operator.measuring import Counters, Reading, loads_of
 from ensemble_operator.objects import Key, Workload
-from ensemble_operator.observed import Observed
+from ensemble_operator.observed import Observed, metrics_addresses
 from ensemble_operator.scaling import History, Replicas, advise
 from ensemble_runtime.spec.placement import PodDefinition
 from ensemble_runtime.spec.service import ROUTER
@@ -20,9 +21,10 @@ _POLLS_AT_ONCE = 32
 
 
 class _Followed(NamedTuple):
-    pods: dict[Workload, PodDefinition]  # the router is last
+    pods: dict[Workload, PodDefinition]
     replicas: dict[Workload, int]
     addresses: dict[Workload, list[str]]  # of ready pods
+    is_split: bool  # a canary answers a share of the requests
 
 
 class Autoscaler:
@@ -42,16 +44,28 @@ class Autoscaler:
         self._followed.pop(key, None)
         self._advice.pop(key, None)
 
-    def follow(self, key: Key, observed: Observed, newest: Revision | None, serving: Workload | None) -> None:
-        """Only the revision that serves has a load to measure."""
+    def follow(
+        self,
+        key: Key,
+        observed: Observed,
+        newest: Revision | None,
+        serving: Workload | None,
+        trial: Trial | None = None,
+    ) -> None:
+        """Only the revision that serves, and a canary with a weight, have a load to measure."""
+        is_split = bool(trial and trial.split and trial.split.weight)
         latest = newest.pods if newest else {}
         revision = observed.revision_of(serving, newest) if serving else None
         pods = {w: latest.get(w, pod) for w, pod in revision.pods.items()} if revision else {}
+        if is_split:
+            pods = latest | pods
         if not any(pod.settings.autoscaling for pod in pods.values()):
             self.forget(key)
             return
         addresses = {workload: observed.addresses(workload) for workload in pods}
-        self._followed[key] = _Followed(pods, {w: observed.replicas(w) for w in pods}, addresses)
+        if newest and is_split:  # its routers work, but are not ready
+            addresses[newest.router] = metrics_addresses(observed.started(newest.router))
+        self._followed[key] = _Followed(pods, {w: observed.replicas(w) for w in pods}, addresses, is_split)
 
     async def run(self) -> None:
         while True:
@@ -81,12 +95,14 @@ class Autoscaler:
 
     def _advise(self, key: Key, followed: _Followed, measured: dict[Workload, list[Counters]]) -> None:
         now = asyncio.get_running_loop().time()
-        routers = measured[next(reversed(followed.pods))]
+        routers = [rates for workload in measured if workload.name == ROUTER for rates in measured[workload]]
         last = self._advice.get(key, {})
         advice = {}
         for workload, pod in followed.pods.items():
             if policy := pod.settings.autoscaling:
                 current, history = last.get(workload, (followed.replicas[workload], ()))
+                if followed.is_split:
+                    history = ()  # without one nothing shrinks, and either revision may soon get everything
                 loads = loads_of(pod, measured[workload], routers)
                 replicas = Replicas(current, len(followed.addresses[workload]), len(measured[workload]))
                 advice[workload] = advise(policy, replicas, loads, history, now, self._down_delay)

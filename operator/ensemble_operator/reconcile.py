@@ -76,7 +76,7 @@ class Reconciler:
             plan = plan._replace(serving=traffic.serving_router(observed), obsolete=plan.abandoned)
         not_deleted = await self._writer.delete_all(ensemble, plan.obsolete)
         failure = failure or not_deleted
-        self._autoscaler.follow(key, observed, newest, plan.serving)
+        self._autoscaler.follow(key, observed, newest, plan.serving, plan.trial)
         for pod, volumes in movable.changes(observed):
             with contextlib.suppress(*TRANSIENT):  # only a hint, which the next reconcile gives again
                 await self._api.annotate(pod, {movable.ANNOTATION: volumes})

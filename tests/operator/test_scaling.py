@@ -9,6 +9,7 @@ from prometheus_client import generate_latest
 
 from ensemble_operator import polling
 from ensemble_operator.autoscaler import Autoscaler
+from ensemble_operator.canary.trial import Trial
 from ensemble_operator.children import Revision
 from ensemble_operator.measuring import Reading, loads_of
 from ensemble_operator.objects import Key
@@ -18,6 +19,7 @@ from ensemble_runtime.observability import metrics
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.placement import pods_of
 from ensemble_runtime.spec.pod import Autoscaling
+from ensemble_runtime.spec.split import Split
 from tests.kubectl import ensemble
 from tests.operator.stage import model
 
@@ -147,6 +149,38 @@ async def test_a_service_whose_numbers_overflow_does_not_stop_the_others_from_sc
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(autoscaler.run(), 3.5 * TICK)
     assert list(autoscaler.advice(Key("space", "plain")).values()) == [2]
+
+
+@pytest.mark.looptime
+async def test_a_canary_with_a_weight_grows_and_the_serving_revision_does_not_shrink(monkeypatch):
+    async def read(address):
+        now = asyncio.get_running_loop().time()
+        is_busy = address == new.router.revision
+        return Reading(now, {("process_cpu_seconds_total", ""): now * is_busy})
+
+    router = {"autoscaling": {"maxReplicas": 5}}
+    items = [ensemble("demo", models=[model("a", n)], router=router) for n in (1, 2)]
+    old, new = (Revision.of(parse_service(item)) for item in items)
+    monkeypatch.setattr(polling, "read", read)
+    monkeypatch.setattr(Observed, "addresses", lambda _, workload: [workload.revision])
+    monkeypatch.setattr(Observed, "replicas", lambda _, workload: 3 if workload == old.router else 1)
+    monkeypatch.setattr(Observed, "recorded", lambda *_: old)
+    monkeypatch.setattr("ensemble_operator.autoscaler.metrics_addresses", lambda _: [new.router.revision])
+    split = Split(step="1/1", revision=new.router.revision, addresses=[], weight=90)
+    autoscaler, key = Autoscaler(lambda _: None, TICK, DELAY), Key("space", "demo")
+
+    async def advice_after(seconds, trial):
+        autoscaler.follow(key, Observed(items[1], []), new, old.router, trial)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(autoscaler.run(), seconds)
+        return autoscaler.advice(key)
+
+    assert await advice_after(2 * DELAY, Trial(None, None, old.router, split)) == {
+        old.router: 3,
+        new.router: 2,
+    }
+    assert await advice_after(DELAY / 2, None) == {old.router: 3}
+    assert await advice_after(DELAY, None) == {old.router: 1}
 
 
 def test_a_routers_load_is_its_share_of_the_cpu_that_it_may_use():
