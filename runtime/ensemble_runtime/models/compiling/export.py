@@ -12,6 +12,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from ensemble_runtime.models.calling import named
+from ensemble_runtime.models.compiling.attention import fuse_attention
 from ensemble_runtime.models.compiling.operations import first_unknown
 from ensemble_runtime.models.compiling.rewrites import rewrite
 from ensemble_runtime.models.compiling.session_options import SLOW_FUSIONS, options_for
@@ -103,6 +104,8 @@ def onnx_of(program: ExportedProgram, exact: bool = True) -> onnx.ModelProto:
     if unknown := first_unknown(program.graph):
         raise UnfitError(f"it uses {unknown}, which is not known to give the same answers in onnxruntime")
     rewrite(program.graph, exact)
+    if not exact:
+        fuse_attention(program.graph)
     program.graph_module.recompile()
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     # The exporter's full optimiser takes 1e-8 for 0, and would drop it from `x + 1e-8`.

@@ -23,8 +23,8 @@ from ensemble_runtime.tensors import Array
 
 _MICROSOFT = "com.microsoft"
 _LEAST_SIZE = 32  # a narrower layer, such as a classifier's head, would gain nothing for its error
-_LEAST_OPSET = 8  # which brought Expand
-_LEAST_SCALE = 1e-30  # a row of zeros must not be divided by 0
+_LEAST_OPSET = 8  # before it, Max could not broadcast
+_TINY = 1e-30  # a row of zeros must not be divided by 0
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 
 
@@ -45,11 +45,12 @@ _RANGES = {
 
 
 class _Rows(NamedTuple):
-    """The names of a quantised tensor's parts."""
+    """The names of a quantised tensor's parts. It stands for (values - zero_point) * step * scales."""
 
     values: str
-    scales: str
+    step: str
     zero_point: str
+    scales: str
 
 
 def quantise(model: onnx.ModelProto, folder: Path | None = None) -> None:
@@ -107,7 +108,7 @@ class _Rewrite:
             self._rows[source] = self._quantised_rows(source)
         rows = self._rows[source]
         weights, weight_scales = columns
-        operands = [rows.values, weights, self._float(1), weight_scales, rows.zero_point]
+        operands = [rows.values, weights, rows.step, weight_scales, rows.zero_point]
         # This operator could apply the rows' scales too, but would round a lone row's differently.
         product = self._add("MatMulIntegerToFloat", operands, domain=_MICROSOFT)
         scaled = self._add("Mul", [product, rows.scales])
@@ -121,7 +122,7 @@ class _Rewrite:
         if matrix is None or min(matrix.shape) < _LEAST_SIZE or not np.isfinite(matrix).all():
             return None
         matrix = matrix.T if transposed else matrix
-        scales = np.maximum(np.abs(matrix).max(axis=0) / largest_weight(), _LEAST_SCALE)
+        scales = np.maximum(np.abs(matrix).max(axis=0) / largest_weight(), _TINY)
         return self._constant(np.rint(matrix / scales).astype(np.int8)), self._constant(scales)
 
     def _matrix(self, name: str) -> Array | None:
@@ -142,24 +143,16 @@ class _Rewrite:
         maker = self._makers.get(source)
         zero_point, lowest = _RANGES.get(name_of(maker) if maker else "", _SIGNED)
         largest = self._reduce("ReduceMax", self._add("Abs", [source]) if lowest is None else source)
-        scales = self._add("Mul", [largest, self._float(1 / (255 - zero_point))])
-        scales = self._add("Max", [scales, self._float(-lowest / zero_point if lowest else _LEAST_SCALE)])
+        steps = 255 - zero_point
+        scales = self._add("Max", [largest, self._float(-lowest / zero_point * steps if lowest else _TINY)])
         if self._takes_floats:
             # A maximum can pass over a NaN, which would then become an ordinary integer. A sum keeps it.
             nan_or_zero = self._add("Mul", [self._reduce("ReduceSum", source), self._float(0)])
             scales = self._add("Add", [scales, nan_or_zero])
+        step = self._float(1 / steps)
         zero = self._constant(np.array(zero_point, np.uint8))
-        # QuantizeLinear takes a scale for each place along one axis, so all rows are put on the first.
-        flat_scales = self._add("Reshape", [scales, self._constant(np.array([-1], np.int64))])
-        count = self._add("Shape", [flat_scales])
-        flat_shape = self._add("Concat", [count, self._constant(np.array([-1], np.int64))], axis=0)
-        operands = [
-            self._add("Reshape", [source, flat_shape]),
-            flat_scales,
-            self._add("Expand", [zero, count]),
-        ]
-        flat = self._add("QuantizeLinear", operands, domain=_MICROSOFT, axis=0)
-        return _Rows(self._add("Reshape", [flat, self._add("Shape", [source])]), scales, zero)
+        values = self._add("QuantizeLinear", [self._add("Div", [source, scales]), step, zero], domain=_MICROSOFT)
+        return _Rows(values, step, zero, scales)
 
     def _reduce(self, operator: str, source: str) -> str:
         """Along the last axis."""
