@@ -184,3 +184,18 @@ async def test_no_other_pass_runs_while_a_graph_is_recorded(serving):
         np.testing.assert_array_equal(answer["y"], batches[index // 2] + 20)
     assert recordings
     assert not beside
+
+
+async def test_more_instances_than_torch_has_streams_each_get_their_own(serving, caplog):
+    streams = {}
+
+    def forward(self, x):
+        streams[threading.current_thread()] = torch.cuda.current_stream().cuda_stream
+        return x * 2
+
+    runners = [await serving(forward, compile=True) for _ in range(20)]
+    for runner in runners:
+        np.testing.assert_array_equal((await run(runner, x=X))["y"], X * 2)
+    own = [stream for thread, stream in streams.items() if not thread.name.startswith("load-")]
+    assert len(set(own)) == len(own) == 40
+    assert "uncompiled" not in caplog.text

@@ -35,7 +35,17 @@ def test_a_recording_waits_for_running_passes_and_holds_new_ones_back():
 
 def test_beside_a_long_pass_a_recording_gives_up_and_is_not_tried_again_at_once():
     gate = Gate(wait_seconds=0)
-    with gate.shared(), gate.shared(), gate.alone() as beside_another:
-        assert not beside_another
+    long_pass = gate.shared()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(long_pass.__enter__).result()
+        with gate.shared(), gate.alone() as beside_another:
+            assert not beside_another
+        thread.submit(long_pass.__exit__, None, None, None).result()
     with gate.shared(), gate.alone() as soon_after:
         assert not soon_after
+
+
+def test_a_pass_that_enters_twice_does_not_hold_up_its_own_recording():
+    gate = Gate(wait_seconds=0)
+    with gate.shared(), gate.shared(), gate.alone() as is_alone:
+        assert is_alone

@@ -43,7 +43,7 @@ def start(setup: Setup, digest: str, progress: Progress, loop: asyncio.AbstractE
     progress.stage = "compiling" if model.is_rewritten else "starting its instances"
     assert setup.cores is not None
     runner = Runner(
-        CheckedForward(model.name, loaded),
+        _gated_whole(CheckedForward(model.name, loaded), setup.device),
         setup.cores,
         digest=digest,
         max_rows=measured.rows if measured else _max_rows(setup, loaded),
@@ -101,6 +101,14 @@ def _load(setup: Setup) -> Loaded:
         forward=gated(loaded.forward, setup.device),
         prepare=loaded.prepare and gated(loaded.prepare, setup.device),
     )
+
+
+def _gated_whole(work: CheckedForward, device: str) -> CheckedForward:
+    """A pass uses the GPU outside `forward` too, to fetch the tensors that a Python function returns."""
+    if device == "cuda":
+        work.run = gated(work.run, device)  # type: ignore[method-assign]
+        work.run_async = gated(work.run_async, device)  # type: ignore[method-assign]
+    return work
 
 
 def _verdict(setup: Setup, loaded: Loaded, loop: asyncio.AbstractEventLoop) -> Verdict:

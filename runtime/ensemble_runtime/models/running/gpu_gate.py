@@ -4,6 +4,7 @@ PyTorch allows no other CUDA work on any thread during a recording, on pain of w
 """
 
 import contextlib
+import contextvars
 import inspect
 import threading
 import time
@@ -22,15 +23,22 @@ class Gate:
         self._users = 0
         self._is_claimed = False
         self._next_claim_time = 0.0
+        self._is_inside = contextvars.ContextVar("is_inside", default=False)  # for a thread, or a task
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[None]:
+        """It may be nested, and then counts once: a recording must not wait for its own pass."""
+        if self._is_inside.get():
+            yield
+            return
         with self._changed:
             self._changed.wait_for(lambda: not self._is_claimed)
             self._users += 1
+        self._is_inside.set(True)
         try:
             yield
         finally:
+            self._is_inside.set(False)
             with self._changed:
                 self._users -= 1
                 self._changed.notify_all()

@@ -17,6 +17,7 @@ from ensemble_runtime.models.running.gpu_gate import GATE
 from ensemble_runtime.models.torch_arrays import TORCH_DTYPES, to_array
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.models.torch_hosts.precision import Function
+from ensemble_runtime.models.torch_hosts.streams import Lease
 from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.tensors import Array, Tensors
 
@@ -33,8 +34,8 @@ class _Graph(NamedTuple):
 
 class _Instance(threading.local):
     def __init__(self) -> None:
-        # torch hands out 32 streams in turn. Sharing one costs only overlap, since recordings run alone.
-        self.stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._lease = Lease()  # it ends with the thread, so the loading thread's stream is used again
+        self.stream = self._lease.stream
         self.stream.wait_stream(torch.cuda.default_stream())  # where the weights were copied
         self.done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         self.graphs: dict[object, _Graph] = {}
