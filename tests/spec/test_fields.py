@@ -43,6 +43,8 @@ def test_durations_are_read_as_go_reads_them(text, expected):
         (one(name="test", expose=True), "expose: /v2/models/test is taken"),
         (one(uri="gcs://bucket/a"), "uri: unknown scheme 'gcs'; did you mean 'gs'"),
         (one(uri="file://models/a.pt2"), "uri: write it as file:///absolute/path"),
+        (one(precision="int8", gpus=1), "precision: int8 is for the CPU; use fp16, or set `device: cpu`"),
+        (one(precision="int8", format="xgboost"), "precision: the xgboost format cannot run in int8"),
         (one(gpus="1"), "gpus: expected a valid integer, but this is '1'"),
         (one(format="pytorch"), "format: expected 'pt2', 'torchscript'"),
         (service({"progressDeadline": 600}), "progressDeadline: a duration needs a unit"),

@@ -181,7 +181,7 @@ def _int8(at: Location, model: Model, pod: PodSettings) -> Iterator[Problem]:
         yield Problem((*at, "precision"), "int8 is for the CPU; use fp16, or set `device: cpu`")
     elif model.scheme == "builtin" or model.format not in (None, *_INT8_FORMATS):
         kind = model.format or "built-in"
-        yield Problem((*at, "precision"), f"a {kind} model cannot run in int8; remove `precision`")
+        yield Problem((*at, "precision"), f"the {kind} format cannot run in int8; remove `precision`")
 
 
 def _colocation(at: Location, model: Model, hosts: dict[str, PodSettings]) -> Iterator[Problem]:

@@ -33,6 +33,7 @@ class Compiled:
         signature: Signature,
         example: Tensors,
         threads: int,
+        spins: bool,
     ) -> None:
         self._signature = signature
         self._most_bytes = math.inf
@@ -40,7 +41,7 @@ class Compiled:
         with warnings.catch_warnings(action="ignore"):
             program = exported(function, signature, example)
             self._guard = guard_of(program, list)
-            self._session = session_of(onnx_of(flattened(program)), threads)
+            self._session = session_of(onnx_of(flattened(program)), threads, spins)
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
         self._takes = functools.lru_cache(MOST_SHAPES)(self._was_exported_for)

@@ -116,10 +116,10 @@ def onnx_of(program: ExportedProgram, exact: bool = True) -> onnx.ModelProto:
     return model
 
 
-def session_of(model: onnx.ModelProto, threads: int) -> Any:
+def session_of(model: onnx.ModelProto, threads: int, spins: bool = False) -> Any:
+    """Threads that spin between operators are a third faster, but only if no other model needs the cores."""
     options = options_for(threads)
-    # Idle threads must not spin, because other models may share these cores.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spins)))
     options.enable_mem_pattern = False  # or it keeps a plan for every shape that it has seen
     return onnxruntime.InferenceSession(
         model.SerializeToString(),

@@ -21,6 +21,7 @@ class Quantised:
         signature: Signature,
         example: Tensors,
         threads: int,
+        spins: bool,
     ) -> None:
         self._original = original
         self._signature = signature
@@ -29,7 +30,7 @@ class Quantised:
             self._guard = guard_of(program, list)
             model = onnx_of(flattened(program), exact=False)
         quantise(model)
-        self._session = session_of(model, threads)
+        self._session = session_of(model, threads, spins)
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._names = [tensor.name for tensor in signature.outputs]
 

@@ -151,7 +151,9 @@ class _Rewrite:
             scales = self._add("Add", [scales, nan_or_zero])
         step = self._float(1 / steps)
         zero = self._constant(np.array(zero_point, np.uint8))
-        values = self._add("QuantizeLinear", [self._add("Div", [source, scales]), step, zero], domain=_MICROSOFT)
+        values = self._add(
+            "QuantizeLinear", [self._add("Div", [source, scales]), step, zero], domain=_MICROSOFT
+        )
         return _Rows(values, step, zero, scales)
 
     def _reduce(self, operator: str, source: str) -> str:

@@ -66,11 +66,17 @@ class Host:
         elif self.compiles:
             self._compile(batches)
 
+    @property
+    def _owns_threads(self) -> bool:
+        return self.threads <= self._setup.threads
+
     def _quantise(self, batches: list[Tensors]) -> None:
         try:
             from ensemble_runtime.models.compiling.quantised import Quantised
 
-            quantised = Quantised(self.function, self.uncompiled, self.signature, batches[0], self.threads)
+            quantised = Quantised(
+                self.function, self.uncompiled, self.signature, batches[0], self.threads, self._owns_threads
+            )
             int8.compare(self.name, self.signature, quantised, self.uncompiled, batches)
         except LoadError:
             raise
@@ -85,7 +91,7 @@ class Host:
         try:
             from ensemble_runtime.models.compiling.compiled import Compiled
 
-            compiled = Compiled(self.function, self.signature, batches[0], self.threads)
+            compiled = Compiled(self.function, self.signature, batches[0], self.threads, self._owns_threads)
             log.info("compiled, %s is %s", self.name, compiled.race(self.uncompiled, batches))
             self._compiled = compiled
             self._setup.compiled.set()

@@ -12,6 +12,7 @@ from sentence_transformers.base.modality import infer_modality
 from sentence_transformers.base.modules import Router, Transformer
 
 from ensemble_runtime.errors import InvalidError
+from ensemble_runtime.models.compiling.int8 import refusal
 from ensemble_runtime.models.formats.huggingface import images, text
 from ensemble_runtime.models.formats.huggingface.hosting import borrow_threads, host_for
 from ensemble_runtime.models.formats.huggingface.repository import Repository
@@ -77,6 +78,8 @@ class Encoder:
         return Encoded(self._whole(self._texts(columns, self._limit), prompt), None)
 
     def prepare(self, batches: list[Columns]) -> None:
+        if self._repository.setup.model.precision == "int8" and not all(self._pipelines.values()):
+            raise refusal("sentence-transformers batches its inputs itself, so it cannot be exported")
         for pipeline, prompt in {pipeline: prompt for prompt, pipeline in self._pipelines.items()}.items():
             if pipeline:
                 tokens = [self._tokens(batch, prompt, pipeline.limit) for batch in batches]

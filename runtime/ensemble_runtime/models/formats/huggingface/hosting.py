@@ -13,7 +13,9 @@ from ensemble_runtime.tensors import Tensors
 class _BorrowingHost(Host):
     def __init__(self, function: Function, setup: Setup, signature: Signature) -> None:
         super().__init__(function, setup, signature)
-        self.threads = _free_threads(setup)  # onnxruntime cannot borrow later, so it starts with all
+        # onnxruntime cannot borrow later, so it starts with all, unless its own instances divide them.
+        if (setup.model.instances or 1) == 1:
+            self.threads = _free_threads(setup)
 
     def uncompiled(self, inputs: Tensors) -> Tensors:
         borrow_threads(self._setup)

@@ -47,7 +47,9 @@ class TokenTask(Task):
             yield from self._grouper.each(tokens, self._host)
 
     def prepare(self, batch_sizes: list[int]) -> None:
-        batches = [[each.decode() for each in text.examples(size, self.most_tokens)] for size in batch_sizes]
+        # One row can become several sequences, and an export from a single one would take no more.
+        sizes = [max(batch_sizes[0], 2), *batch_sizes[1:]]
+        batches = [[each.decode() for each in text.examples(size, self.most_tokens)] for size in sizes]
         tokens = [self.tokenizer(batch, return_attention_mask=True) for batch in batches]
         self._grouper.prepare(tokens, self._host)
 
