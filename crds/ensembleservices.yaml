@@ -87,9 +87,10 @@ spec:
                       properties:
                         minReplicas:
                           maximum: 2147483647
-                          minimum: 1
+                          minimum: 0
                           type: integer
-                          description: 'The fewest replicas. Default: 1.'
+                          description: 'The fewest replicas. With 0, an idle model has no pod until its next request.
+                            A router needs 1. Default: 1.'
                         maxReplicas:
                           maximum: 2147483647
                           minimum: 1
@@ -102,6 +103,12 @@ spec:
                             1. Default: 0.7.'
                           minimum: 0.01
                           exclusiveMinimum: true
+                        scaleToZeroAfter:
+                          maxLength: 32
+                          pattern: "^(([0-9]+(?:\\.[0-9]*)?|\\.[0-9]+)(ns|us|\xB5s|\u03BCs|ms|s|m|h))+$"
+                          type: string
+                          description: 'With `minReplicas: 0`: how long the last replica outlives the last request.
+                            By default, the operator''s `scaleDownDelay`, which is 5m.'
                       x-kubernetes-validations:
                       - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'
                         message: minReplicas must not exceed maxReplicas
@@ -735,9 +742,10 @@ spec:
                     properties:
                       minReplicas:
                         maximum: 2147483647
-                        minimum: 1
+                        minimum: 0
                         type: integer
-                        description: 'The fewest replicas. Default: 1.'
+                        description: 'The fewest replicas. With 0, an idle model has no pod until its next request.
+                          A router needs 1. Default: 1.'
                       maxReplicas:
                         maximum: 2147483647
                         minimum: 1
@@ -750,6 +758,12 @@ spec:
                           1. Default: 0.7.'
                         minimum: 0.01
                         exclusiveMinimum: true
+                      scaleToZeroAfter:
+                        maxLength: 32
+                        pattern: "^(([0-9]+(?:\\.[0-9]*)?|\\.[0-9]+)(ns|us|\xB5s|\u03BCs|ms|s|m|h))+$"
+                        type: string
+                        description: 'With `minReplicas: 0`: how long the last replica outlives the last request.
+                          By default, the operator''s `scaleDownDelay`, which is 5m.'
                     x-kubernetes-validations:
                     - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'
                       message: minReplicas must not exceed maxReplicas
@@ -795,6 +809,10 @@ spec:
                 x-kubernetes-validations:
                 - rule: '!(has(self.replicas) && has(self.autoscaling))'
                   message: set `replicas` or `autoscaling`, not both
+                - rule: '!has(self.autoscaling) || !has(self.autoscaling.minReplicas) || self.autoscaling.minReplicas
+                    > 0'
+                  message: 'only models scale to zero: the router holds their requests, so its minReplicas is at
+                    least 1'
               service:
                 type: object
                 description: The Service in front of the routers.
@@ -976,7 +994,7 @@ spec:
                         of its first replica.'
                     reason:
                       type: string
-                      description: '`Ready`, or why it is not.'
+                      description: '`Ready`, `Asleep` or `Waking`, or else why it is not ready.'
                     message:
                       type: string
                       description: The cause, in the words of the scheduler, the kubelet or the model.
@@ -1014,7 +1032,7 @@ spec:
                       of its first replica.'
                   reason:
                     type: string
-                    description: '`Ready`, or why it is not.'
+                    description: '`Ready`, `Asleep` or `Waking`, or else why it is not ready.'
                   message:
                     type: string
                     description: The cause, in the words of the scheduler, the kubelet or the model.

@@ -28,7 +28,8 @@ downloadStorage: ""
 
 autoscaling:
   pollInterval: 5s
-  # A replica is removed only when it has not been needed for this long.
+  # A replica is removed only when it has not been needed for this long. It is also the default of a
+  # model's `scaleToZeroAfter`.
   scaleDownDelay: 5m
 
 # The operator's own pods. One holds the Lease and works; the others stand by.

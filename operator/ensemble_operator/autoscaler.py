@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ensemble_operator import polling
 from ensemble_operator.canary.trial import Trial
 from ensemble_operator.children import Revision
+from ensemble_operator.demand import Demands
 from ensemble_operator.measuring import Counters, Reading, loads_of
 from ensemble_operator.objects import Key, Workload
 from ensemble_operator.observed import Observed, metrics_addresses
@@ -31,7 +32,8 @@ class Autoscaler:
     def __init__(self, changed: Callable[[Key], None], interval: float, down_delay: float) -> None:
         self._changed = changed
         self._interval = interval
-        self._down_delay = down_delay
+        self.down_delay = down_delay
+        self.demands = Demands(changed)
         self._followed: dict[Key, _Followed] = {}
         self._advice: dict[Key, dict[Workload, tuple[int, History]]] = {}
         self._readings: dict[str, Reading] = {}
@@ -59,7 +61,7 @@ class Autoscaler:
         pods = {w: latest.get(w, pod) for w, pod in revision.pods.items()} if revision else {}
         if is_split:
             pods = latest | pods
-        if not any(pod.settings.autoscaling for pod in pods.values()):
+        if not any(pod.settings.autoscaling and observed.replicas(w) for w, pod in pods.items()):
             self.forget(key)
             return
         addresses = {workload: observed.addresses(workload) for workload in pods}
@@ -99,13 +101,13 @@ class Autoscaler:
         last = self._advice.get(key, {})
         advice = {}
         for workload, pod in followed.pods.items():
-            if policy := pod.settings.autoscaling:
+            if (policy := pod.settings.autoscaling) and followed.replicas[workload]:
                 current, history = last.get(workload, (followed.replicas[workload], ()))
                 if followed.is_split:
                     history = ()  # without one nothing shrinks, and either revision may soon get everything
                 loads = loads_of(pod, measured[workload], routers)
                 replicas = Replicas(current, len(followed.addresses[workload]), len(measured[workload]))
-                advice[workload] = advise(policy, replicas, loads, history, now, self._down_delay)
+                advice[workload] = advise(policy, replicas, loads, history, now, self.down_delay)
                 if advice[workload][0] != followed.replicas[workload]:
                     self._changed(key)
         self._advice[key] = advice

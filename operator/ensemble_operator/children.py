@@ -22,6 +22,7 @@ from ensemble_operator.template import (
     CONFIG_FILE,
     KEYS_FOLDER,
     PINS_FOLDER,
+    SLEEP_FOLDER,
     needs_pins,
     pod_template,
 )
@@ -117,7 +118,7 @@ def workload_objects(
     metadata = {"name": workload.object_name(name), "labels": workload.labels(name)}
     config = config_of(service, pod, lambda p: [f"{Workload(*p[:2]).object_name(name)}:{HTTP_PORT}"])
     if pod.name == ROUTER:
-        config = config.model_copy(update={"admitted": ADMITTED_FOLDER})
+        config = config.model_copy(update={"admitted": ADMITTED_FOLDER, "sleep": SLEEP_FOLDER})
     config = config.model_copy(update={"monitoring_port": MONITORING_PORT})
     if needs_pins(pod):
         config = config.model_copy(update={"pins": PINS_FOLDER})

@@ -11,6 +11,8 @@ from ensemble_operator.observed import Observed, is_ready
 from ensemble_runtime.spec.placement import CONTENT_CHANGED
 
 READY = "Ready"
+ASLEEP = "Asleep"
+WAKING = "Waking"
 STARTING = "Starting"
 STOPPING_OLD_PODS = "StoppingOldPods"
 DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"

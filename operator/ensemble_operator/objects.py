@@ -21,6 +21,7 @@ PROMOTE_ANNOTATION = f"{GROUP}/promote"  # on the EnsembleService, from its user
 MONITORING_ANNOTATION = f"{GROUP}/monitoring-port"  # on a pod that has one; the chart's PodMonitor reads it
 ANNOTATIONS_ANNOTATION = f"{GROUP}/annotations"  # on the Service: the keys that came from `spec.service`
 PINNED_ANNOTATION = f"{GROUP}/pinned"  # on a pod that started before its artifacts were pinned
+SLEEP_ANNOTATION = f"{GROUP}/sleep"  # on a router's pod: the state of each workload that may scale to zero
 MANAGER = "ensemble-operator"
 
 
@@ -98,7 +99,7 @@ def record_name(service: str, router: Workload) -> str:
 
 
 def pins_name(service: str, workload: Workload) -> str:
-    """The ConfigMap with the digests of a workload's artifacts."""
+    """The ConfigMap with the digests of a workload's artifacts, and its offer if it may sleep."""
     return child_name(f"{service}-{workload.name}", f"{workload.revision}-pins")
 
 
@@ -130,6 +131,11 @@ def annotation_of(item: Object, name: str, kind: type[T]) -> T | None:
     except (KeyError, ValueError):
         return None
     return value if isinstance(value, kind) else None
+
+
+def links_of(pod: Object) -> set[Workload]:
+    """The workloads that a router's pod or template calls."""
+    return {Workload(*link) for link in annotation_of(pod, LINKS_ANNOTATION, list) or []}
 
 
 def has_volume(pod: Object, name: str) -> bool:

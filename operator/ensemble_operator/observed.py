@@ -8,7 +8,6 @@ from ensemble_operator.network import has_monitoring_port
 from ensemble_operator.objects import (
     CONFIG_MAP,
     DEPLOYMENT,
-    LINKS_ANNOTATION,
     POD,
     TEMPLATE_ANNOTATION,
     Object,
@@ -17,6 +16,7 @@ from ensemble_operator.objects import (
     condition_of,
     controller_of,
     identity,
+    links_of,
     pins_name,
     record_name,
 )
@@ -68,7 +68,7 @@ class Observed:
 
     def started(self, workload: Workload) -> list[Object]:
         """The pods whose startup probe has passed. A router can then answer, though not yet admitted."""
-        return list(filter(_has_started, self.staying(workload)))
+        return list(filter(has_started, self.staying(workload)))
 
     def able(self, workload: Workload) -> int:
         """How many replicas could take traffic."""
@@ -82,7 +82,7 @@ class Observed:
         """The workloads that some router names, whether it is starting, serving or draining."""
         pods = [pod for pods in self.pods.values() for pod in pods]
         pods += [deployment["spec"]["template"] for deployment in self.deployments]
-        return {Workload(*link) for pod in pods for link in annotation_of(pod, LINKS_ANNOTATION, list) or []}
+        return {workload for pod in pods for workload in links_of(pod)}
 
     def routers(self) -> list[Workload]:
         """Those that have a Deployment."""
@@ -126,6 +126,6 @@ def is_ready(pod: Object) -> bool:
     return condition_of(pod, "Ready").get("status") == "True"
 
 
-def _has_started(pod: Object) -> bool:
+def has_started(pod: Object) -> bool:
     containers = pod["status"].get("containerStatuses", [])
     return is_ready(pod) or any(c["name"] == CONTAINER and c.get("started") for c in containers)

@@ -2,6 +2,8 @@
 
 The operator downloads nothing. It reads the digests from the first replica that has loaded, and keeps them in
 a ConfigMap. Every replica mounts that, and refuses other content, whether or not the operator is running.
+
+The same ConfigMap keeps the offer of a pod that may sleep, which its routers mount.
 """
 
 import asyncio
@@ -11,14 +13,16 @@ from datetime import UTC, datetime
 from ensemble_operator import polling
 from ensemble_operator.objects import CONFIG_MAP, Object, Workload, has_volume, pins_name
 from ensemble_operator.observed import Observed, metrics_addresses
-from ensemble_operator.template import PINS_VOLUME
+from ensemble_operator.template import OFFER_KEY, PINS_VOLUME
 from ensemble_runtime.spec.placement import COMMIT_SUFFIX
+from ensemble_runtime.spec.sleep import OFFER_BYTES, OFFER_PATH
 
 # A pod runs its owner's code, so only well-formed values are taken. Labels come in alphabetical order.
 _SAMPLE = re.compile(
     r'^ensemble_artifact_info\{commit="([0-9a-f]{40})?",model="([-a-z0-9]{1,63})",sha256="([0-9a-f]{64})"',
     re.MULTILINE,
 )
+_BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")
 _PODS_ASKED = 3
 _LEAST_PAUSE = 5.0
 
@@ -44,6 +48,12 @@ async def read(pods: list[Object]) -> dict[str, str]:
     """The data of the ConfigMap, from the first pod that answers."""
     texts = await asyncio.gather(*map(polling.text_at, metrics_addresses(pods)))
     return next(filter(None, (_pins_in(text or "") for text in texts)), {})
+
+
+async def read_offer(router: str, workload: Workload) -> dict[str, str]:
+    """More data for the ConfigMap, from the router at this address. Only routers decode it."""
+    text = await polling.text_at(router, f"{OFFER_PATH}?pod={workload.name}") or ""
+    return {OFFER_KEY: text} if len(text) <= OFFER_BYTES and _BASE64.fullmatch(text) else {}
 
 
 def pause(pods: list[Object]) -> float:

@@ -1,10 +1,9 @@
-"""Read a serving pod's metrics, and a router's evidence on a canary."""
+"""Read a serving pod's metrics, and what else it has on its monitoring port."""
 
 import asyncio
 import contextlib
-import functools
 
-import httpx
+import aiohttp
 from pydantic import ValidationError
 
 from ensemble_operator import metrics
@@ -14,12 +13,6 @@ from ensemble_runtime.spec.split import EVIDENCE_PATH, Evidence
 
 _TIMEOUT_SECONDS = 3
 _MOST_BYTES = 4 * 2**20  # a pod runs its owner's code, and may answer with anything
-
-
-@functools.cache
-def _client() -> httpx.AsyncClient:
-    """A client that keeps no connection open, so that nobody has to close it."""
-    return httpx.AsyncClient(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 async def read(address: str) -> Reading | None:
@@ -42,21 +35,27 @@ async def evidence_at(address: str) -> Evidence | None:
     return None
 
 
-async def text_at(address: str, path: str = "/metrics") -> str | None:
+async def text_at(
+    address: str, path: str = "/metrics", wait: float = 0, counts_errors: bool = True
+) -> str | None:
+    """`wait` is how long the pod may hold the request before it answers."""
     try:
-        url = f"http://{address}{path}"
         async with (
-            asyncio.timeout(_TIMEOUT_SECONDS),
-            _client().stream("GET", url, headers={"Accept-Encoding": "identity"}) as response,
+            asyncio.timeout(wait + _TIMEOUT_SECONDS),
+            aiohttp.ClientSession(headers={"Accept-Encoding": "identity"}, auto_decompress=False) as session,
+            session.get(f"http://{address}{path}", allow_redirects=False) as response,
         ):
-            if (path, response.status_code) == (EVIDENCE_PATH, 404):  # the split has not reached it yet
+            if (path, response.status) == (EVIDENCE_PATH, 404):  # the split has not reached it yet
                 return None
+            if response.status != 200:
+                raise ValueError(f"the pod answers {response.status}")
             body = bytearray()
-            async for chunk in response.raise_for_status().aiter_raw():
+            async for chunk in response.content.iter_any():
                 body += chunk
                 if len(body) > _MOST_BYTES:
                     raise ValueError("too many metrics")
         return body.decode()
     except Exception:
-        metrics.POLL_ERRORS.inc()
+        if counts_errors:
+            metrics.POLL_ERRORS.inc()
         return None

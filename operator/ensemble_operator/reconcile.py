@@ -6,7 +6,6 @@ What should exist follows from what does, and never from an earlier run.
 import asyncio
 import contextlib
 import random
-from collections.abc import Mapping
 
 from ensemble_operator import (
     deadline,
@@ -33,6 +32,7 @@ from ensemble_operator.objects import (
     PINNED_ANNOTATION,
     POD,
     SERVICE_LABEL,
+    SLEEP_ANNOTATION,
     Key,
     Object,
     Workload,
@@ -40,6 +40,7 @@ from ensemble_operator.objects import (
 from ensemble_operator.observed import Observed, metrics_addresses
 from ensemble_operator.rollout import RolloutPlan, decide, upkeep
 from ensemble_operator.settings import Settings
+from ensemble_operator.sleeping import Sleepers
 from ensemble_operator.status import problems_of, status_of
 from ensemble_operator.writing import Writer
 from ensemble_runtime.spec.parse import parse_service
@@ -61,13 +62,14 @@ class Reconciler:
         if ensemble is None or "deletionTimestamp" in ensemble["metadata"]:
             # Owner references remove the children.
             self._autoscaler.forget(key)
+            self._autoscaler.demands.follow(key, set())
             self._writer.forget(key)
             reporting.forget(key)
             return None
         dropped = dropped_by_kubectl(ensemble)
         written, refusal = _parsed(ensemble, dropped)
-        advised = self._autoscaler.advice(key)
-        observed, newest, plan = await self._decide(ensemble, written, advised)
+        observed, newest, sleepers, plan = await self._decide(ensemble, written)
+        advised = sleepers.advice(self._autoscaler.advice(key))
 
         failure = await self._writer.write_all(
             observed, plan, lambda: upkeep(observed, newest, advised, self._settings)
@@ -77,6 +79,9 @@ class Reconciler:
         not_deleted = await self._writer.delete_all(ensemble, plan.obsolete)
         failure = failure or not_deleted
         self._autoscaler.follow(key, observed, newest, plan.serving, plan.trial)
+        self._autoscaler.demands.follow(key, sleepers.routers(self._autoscaler.down_delay))
+        for deployment in sleepers.to_wake():
+            await self._api.replace(deployment)
         for pod, volumes in movable.changes(observed):
             with contextlib.suppress(*TRANSIENT):  # only a hint, which the next reconcile gives again
                 await self._api.annotate(pod, {movable.ANNOTATION: volumes})
@@ -85,11 +90,19 @@ class Reconciler:
         place = await _next_place(observed, newest, plan, now)
         unexplained = list(events.unexplained(observed, now))
         refusal = refusal or (failure.fault if failure else None)
-        problems = problems_of(observed, newest, plan, await self._causes_in_events(unexplained, now), now)
-        status = status_of(observed, newest, plan, refusal, problems, place, now, dropped)
+        told = await self._causes_in_events(unexplained, now)
+        states = sleepers.states(told, now)
+        notices = list(sleepers.notices(states))
+        for pod, notice in notices:
+            with contextlib.suppress(*TRANSIENT):  # the next reconcile comes soon, and checks
+                await self._api.annotate(pod, {SLEEP_ANNOTATION: notice})
+        remarks = sleepers.remarks(states, now)
+        problems = problems_of(observed, newest, plan, told, now, remarks)
+        status = status_of(observed, newest, plan, refusal, problems, place, now, dropped, remarks)
         await reporting.report(self._api, ensemble, status)
         waits = await asyncio.gather(
-            *(self._pin(observed, *each) for each in pins.unpinned(observed).items())
+            *(self._pin(observed, *each) for each in pins.unpinned(observed).items()),
+            *(self._store_offer(observed, *each) for each in sleepers.unstored().items()),
         )
 
         if failure and failure.__cause__:
@@ -97,6 +110,8 @@ class Reconciler:
         if failure or any(map(events.lacks_sandbox, unexplained)) or plan.unproven:
             return _UNWATCHED_SECONDS
         waits += [_RESYNC_SECONDS * random.uniform(0.5, 1), *(fault.stalls_in for fault in problems.values())]
+        if notices:
+            waits.append(_UNWATCHED_SECONDS)
         if place and place.is_in_step:
             waits.append(promotion.seconds_until_next_look(place, now))
         if newest and "waitingSince" in status:
@@ -104,18 +119,22 @@ class Reconciler:
         return min(wait for wait in waits if wait > 0)
 
     async def _decide(
-        self, ensemble: Object, written: Revision | None, advised: Mapping[Workload, int]
-    ) -> tuple[Observed, Revision | None, RolloutPlan]:
+        self, ensemble: Object, written: Revision | None
+    ) -> tuple[Observed, Revision | None, Sleepers, RolloutPlan]:
         """The API server's cache may lag, which is harmless unless something is to be switched or deleted."""
+        advised = self._autoscaler.advice(Key.of(ensemble))
+        reports = self._autoscaler.demands.reports(Key.of(ensemble))
         observed = await self._observe(ensemble, resourceVersion="0")
         newest = written and upgrade.as_running(observed, written)
-        plan = decide(observed, newest, advised, self._settings)
+        sleepers = Sleepers(observed, newest, reports)
+        plan = decide(observed, newest, sleepers.advice(advised), self._settings)
         proven = newest is not None and plan.unproven and await _has_whole_graph(observed, newest.router)
         if proven or plan.switches or plan.to_tell or plan.obsolete:
             observed = await self._observe(ensemble)
             newest = written and upgrade.as_running(observed, written)
-            plan = decide(observed, newest, advised, self._settings, proven)
-        return observed, newest, plan
+            sleepers = Sleepers(observed, newest, reports)
+            plan = decide(observed, newest, sleepers.advice(advised), self._settings, proven)
+        return observed, newest, sleepers, plan
 
     async def _observe(self, ensemble: Object, **query: str) -> Observed:
         namespace, name = Key.of(ensemble)
@@ -132,6 +151,13 @@ class Reconciler:
                 for pod in staying:
                     await self._api.annotate(pod, {PINNED_ANNOTATION: "true"})
         return pins.pause(pods)
+
+    async def _store_offer(self, observed: Observed, workload: Workload, router: str) -> float:
+        """Gives the seconds until that should be checked."""
+        if offer := await pins.read_offer(router, workload):
+            data = observed.pins(workload) | offer
+            await self._writer.write(observed, pins.config_map(observed.name, workload, data))
+        return _UNWATCHED_SECONDS
 
     async def _causes_in_events(self, pods: list[Object], now: str) -> dict[str, Fault | None]:
         told = {}

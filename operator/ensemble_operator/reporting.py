@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 _NORMAL = {
     faults.READY,
+    faults.ASLEEP,
+    faults.WAKING,
     faults.STARTING,
     faults.STOPPING_OLD_PODS,
     faults.CANARY_RUNNING,
@@ -74,7 +76,7 @@ def _transitions(ensemble: Object, status: Object) -> Iterator[tuple[str, str]]:
     ready = condition_of({"status": status}, "Ready")
     has_changed = any(last.get(field) != ready[field] for field in ("reason", "observedGeneration"))
     if has_changed and ready["reason"] != canary_reason:
-        is_ready = ready["status"] == "True"
+        is_ready = ready["reason"] == faults.READY
         yield (
             ready["reason"],
             f"revision {status['servingRevision']} serves" if is_ready else ready["message"],

@@ -19,7 +19,8 @@ from ensemble_operator.children import Revision
 from ensemble_operator.objects import POLICY, Object, Workload, identity
 from ensemble_operator.observed import Observed
 from ensemble_operator.settings import Settings
-from ensemble_operator.template import pod_template
+from ensemble_operator.sleeping import keeps_offer
+from ensemble_operator.template import OFFER_KEY, pod_template
 from ensemble_runtime.spec.placement import LINK_PROTOCOL, PodDefinition
 from ensemble_runtime.spec.wiring import steps_of
 
@@ -197,7 +198,10 @@ def _workload_objects(
         # A Deployment keeps the template that it began with, so that upgrading the operator restarts nothing.
         template = observed.first_template(workload) or pod_template(revision.service, pod, settings)
         found += children.workload_objects(revision.service, pod, template, replicas)
-        if digests := observed.pins(workload):
+        digests = observed.pins(workload)
+        if not keeps_offer(observed, workload, pod):
+            digests.pop(OFFER_KEY, None)
+        if digests:
             found.append(pins.config_map(observed.name, workload, digests))
     return found
 
@@ -222,7 +226,8 @@ def _progress_beside(
         if _has_quorum(newest) and not proven:
             return _Progress(needed, unproven=True)
         if trial and trial.place.phase == "Pending":
-            return _Progress(needed, trial_can_begin=True)
+            are_awake = all(observed.ready(w) for w, pod in newest.pods.items() if pod.settings.may_sleep)
+            return _Progress(needed, trial_can_begin=are_awake)
     # Ready is Kubernetes' own verdict, which waits for a load balancer's readiness gates too.
     is_ready = all(observed.ready(workload) >= count for workload, count in needed.items())
     return _Progress(needed, admitted=True, serves=is_ready)
@@ -237,7 +242,8 @@ def _replica_counts(
     counts = {}
     for workload, pod in pods.items():
         inherited = before.get(pod.name, 0) if old and workload not in old.pods else 0
-        counts[workload] = _bounded(pod, max(advised.get(workload, observed.replicas(workload)), inherited))
+        count = _bounded(pod, max(advised.get(workload, observed.replicas(workload)), inherited))
+        counts[workload] = 0 if advised.get(workload) == 0 else count  # `sleeping.py` alone advises 0
     return counts
 
 
@@ -265,7 +271,7 @@ def _has_quorum(revision: Revision) -> bool:
 
 def _bounded(pod: PodDefinition, replicas: int) -> int:
     if autoscaling := pod.settings.autoscaling:
-        return min(max(replicas, autoscaling.min_replicas), autoscaling.max_replicas)
+        return min(max(replicas, pod.settings.initial_replicas), autoscaling.max_replicas)
     return pod.settings.initial_replicas
 
 

@@ -49,7 +49,10 @@ def advise(
     now: float,
     down_delay: float,
 ) -> tuple[int, History]:
-    """Up at once; down only to the most that was called for in the last `down_delay` seconds."""
+    """Up at once; down only to the most that was called for in the last `down_delay` seconds.
+
+    The last replica is left to `sleeping.py`.
+    """
     current, ready, measured = replicas
     wanted = max((needed(load, measured, policy.target_utilization) for load in loads), default=current)
     if measured < ready or not history:
@@ -57,4 +60,4 @@ def advise(
         wanted = max(wanted, current)
     history = (*((when, past) for when, past in history if now - when < down_delay), (now, wanted))
     count = max(wanted, min(current, max(past for _, past in history)))
-    return min(max(count, policy.min_replicas), policy.max_replicas), history
+    return min(max(count, policy.min_replicas, 1), policy.max_replicas), history

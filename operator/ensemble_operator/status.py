@@ -20,6 +20,8 @@ from ensemble_runtime.spec.problems import Problem
 from ensemble_runtime.spec.service import REQUEST, ROUTER
 from ensemble_runtime.spec.wiring import in_order, references_of, source_of, steps_of, unread
 
+_WELL = (faults.READY, faults.ASLEEP, faults.WAKING)
+
 
 class StatusCondition(Section):
     """One aspect of the service's state."""
@@ -53,7 +55,7 @@ class PodStatus(Section):
     sha256: str | None = None
     """The digest that every replica's artifact must have: the model's own, or that of its first replica."""
     reason: str
-    """`Ready`, or why it is not."""
+    """`Ready`, `Asleep` or `Waking`, or else why it is not ready."""
     message: str | None = None
     """The cause, in the words of the scheduler, the kubelet or the model."""
     since: str | None = None
@@ -84,14 +86,20 @@ class Status(Section):
 
 
 def problems_of(
-    observed: Observed, newest: Revision | None, plan: RolloutPlan, told: Mapping[str, Fault | None], now: str
+    observed: Observed,
+    newest: Revision | None,
+    plan: RolloutPlan,
+    told: Mapping[str, Fault | None],
+    now: str,
+    remarks: Mapping[Workload, Fault] = {},
 ) -> dict[Workload, Fault]:
     """An autoscaled pod that is growing is not at fault, unless the switch waits for it or it never can."""
     problems = {}
     for workload, pod in (newest.pods if newest else {}).items():
         fault = fault_of(observed, workload, told, now) or Fault(faults.STARTING, "starting")
         least = max(pod.settings.initial_replicas, plan.needed.get(workload, 0))
-        if observed.ready(workload) < least or fault.reason == faults.ARTIFACT_CHANGED:
+        is_short = observed.ready(workload) < least and workload not in remarks
+        if is_short or fault.reason == faults.ARTIFACT_CHANGED:
             problems[workload] = fault
     return problems
 
@@ -105,21 +113,24 @@ def status_of(
     place: CanaryStatus | None,
     now: str,
     dropped: Sequence[Problem] = (),
+    remarks: Mapping[Workload, Fault] = {},
 ) -> Object:
+    """`remarks` say which pods are asleep or waking, or cannot sleep. None of that is a fault."""
     serving = plan.serving
     metadata = observed.ensemble["metadata"]
     pods = newest.pods if newest else {}
     trial_fault = _fault_of_canary(place)
 
     def entry(name: str, workload: Workload, sha256: str | None = None) -> Object:
-        fault = problems.get(workload)
+        fault = problems.get(workload) or remarks.get(workload)
+        replicas = max(observed.replicas(workload), pods[workload].settings.initial_replicas)
         if fault and trial_fault and workload in plan.needed:
             fault = _on_trial(observed, workload, fault, trial_fault)
         return {
             "name": name,
             "revision": workload.revision,
             **({"sha256": sha256} if sha256 else {}),
-            "replicas": max(observed.replicas(workload), pods[workload].settings.initial_replicas),
+            "replicas": 0 if fault and fault.reason == faults.ASLEEP else replicas,
             "readyReplicas": observed.ready(workload),
             **({"reason": fault.reason, "message": fault.message} if fault else {"reason": faults.READY}),
             **({"since": fault.since} if fault and fault.since else {}),
@@ -148,7 +159,7 @@ def status_of(
             for workload, pod in pods.items()
             for model in pod.models
         ]
-        ready = sum(model["reason"] == faults.READY for model in models)
+        ready = sum(model["reason"] in _WELL for model in models)
         status.update(models=models, readyModels=f"{ready}/{len(models)}")
         status["router"] = entry(ROUTER, newest.router)
 
@@ -160,12 +171,12 @@ def status_of(
         status["waitingSince"] = since
         if deadline.seconds_left(newest.service.spec, since, now) <= 0:
             fault = deadline.overdue(fault, newest.service.spec)
-    reason, message = fault[:2] if fault else (faults.READY, "the newest spec serves in full")
+    reason, message = fault[:2] if fault else _without_fault(remarks)
     if dropped and not fault:
         message += f", but mend this before the next edit: {dropped[0]!s:.500}"
     stalled = bool(fault and fault.stalled)
     reconciling = bool(fault and not fault.stalled)
-    if serving and has_address and _can_answer(observed, serving, newest):
+    if serving and has_address and _can_answer(observed, serving, newest, remarks):
         available = condition("Available", True, "Serving", f"revision {serving.revision} serves")
     else:
         available = condition("Available", False, "NotServing", "no revision can answer")
@@ -176,6 +187,13 @@ def status_of(
         condition("Stalled", stalled, reason, message if stalled else ""),
     ]
     return status
+
+
+def _without_fault(remarks: Mapping[Workload, Fault]) -> tuple[str, str]:
+    reasons = {remark.reason for remark in remarks.values()}
+    reason = next((each for each in (faults.WAKING, faults.ASLEEP) if each in reasons), faults.READY)
+    said = [f"model {workload.name!r}: {remark.message}" for workload, remark in remarks.items()]
+    return reason, "; ".join(["the newest spec serves in full", *said[:5]])
 
 
 def _fault_of_canary(place: CanaryStatus | None) -> Fault | None:
@@ -219,12 +237,15 @@ def _summary(
     return worst._replace(message=message)
 
 
-def _can_answer(observed: Observed, router: Workload, newest: Revision | None) -> bool:
+def _can_answer(
+    observed: Observed, router: Workload, newest: Revision | None, remarks: Mapping[Workload, Fault]
+) -> bool:
     """A router stays ready when its models fail, so follow the graph to see if enough of them are left."""
     revision = observed.revision_of(router, newest)
     if not revision or not observed.ready(router):
         return bool(observed.ready(router))
-    running = {model.name for w, pod in revision.pods.items() if observed.ready(w) for model in pod.models}
+    able = [pod for workload, pod in revision.pods.items() if observed.ready(workload) or workload in remarks]
+    running = {model.name for pod in able for model in pod.models}
     spec = revision.service.spec
     steps = steps_of(spec)
     answers = {REQUEST: True}

@@ -10,6 +10,7 @@ from ensemble_operator import network
 from ensemble_operator.objects import (
     ADMITTED_ANNOTATION,
     LINKS_ANNOTATION,
+    SLEEP_ANNOTATION,
     SPLIT_ANNOTATION,
     Object,
     Workload,
@@ -31,6 +32,7 @@ from ensemble_runtime.spec.placement import (
 )
 from ensemble_runtime.spec.pod import gpus_in
 from ensemble_runtime.spec.service import ROUTER, EnsembleService
+from ensemble_runtime.spec.sleep import NOTICES_FILE
 from ensemble_runtime.spec.split import SPLIT_FILE
 
 CONTAINER = "server"
@@ -42,6 +44,9 @@ ADMITTED_VOLUME = "ensemble-admitted"
 ADMITTED_KEY = "admitted"  # in the record of a revision
 PINS_FOLDER = "/etc/ensemble/pins"
 PINS_VOLUME = "ensemble-pins"
+OFFER_KEY = "pod.offer"  # among the pins of a pod that may sleep
+SLEEP_FOLDER = "/etc/ensemble/sleep"
+SLEEP_VOLUME = "ensemble-sleep"
 GPU = "nvidia.com/gpu"
 
 _HOME = "/home/ensemble"
@@ -230,6 +235,7 @@ def _volumes(service: EnsembleService, pod: PodDefinition) -> dict[str, Object]:
     }
     if pod.name == ROUTER:
         volumes[ADMITTED_FOLDER] = _admitted_volume(record_name(service.metadata.name, workload))
+        volumes[SLEEP_FOLDER] = _sleep_volume(service)
     if needs_pins(pod):  # the ConfigMap is made once the first replica has loaded
         volumes[PINS_FOLDER] = {
             "configMap": {"name": pins_name(service.metadata.name, workload), "optional": True}
@@ -260,6 +266,17 @@ def _admitted_volume(record: str) -> Object:
     return {"projected": {"sources": [{"configMap": from_record}, {"downwardAPI": {"items": from_pod}}]}}
 
 
+def _sleep_volume(service: EnsembleService) -> Object:
+    """Every router has it, because `minReplicas` may become 0 without a new revision."""
+    annotation = {"fieldPath": f"metadata.annotations['{SLEEP_ANNOTATION}']"}
+    sources: list[Object] = [{"downwardAPI": {"items": [{"fieldRef": annotation, "path": NOTICES_FILE}]}}]
+    for pod in pods_of(service)[:-1]:
+        pins = pins_name(service.metadata.name, Workload(pod.name, pod.revision))
+        items = [{"key": OFFER_KEY, "path": pod.name}]
+        sources.append({"configMap": {"name": pins, "optional": True, "items": items}})
+    return {"projected": {"sources": sources}}
+
+
 def _volume_name(path: str) -> str:
     if path.startswith(_MOUNTS):  # a ConfigMap's or a claim's name need not be a DNS label
         return f"artifact-{hashlib.sha256(path.encode()).hexdigest()[:8]}"
@@ -268,6 +285,7 @@ def _volume_name(path: str) -> str:
         KEYS_FOLDER: "ensemble-keys",
         ADMITTED_FOLDER: ADMITTED_VOLUME,
         PINS_FOLDER: PINS_VOLUME,
+        SLEEP_FOLDER: SLEEP_VOLUME,
         _HOME: "home",
     }
     return names.get(path, "tmp")

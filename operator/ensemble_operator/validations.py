@@ -5,7 +5,7 @@ They are those of `spec/rules.py` and `spec/wiring.py` that CEL can afford. The 
 
 from ensemble_operator.children import BARE_PATH_ADVICE
 from ensemble_runtime.spec.pod import PodSettings
-from ensemble_runtime.spec.rules import SCHEMES
+from ensemble_runtime.spec.rules import ROUTER_STAYS, SCHEMES
 from ensemble_runtime.spec.service import SERVICE_NAME_PATTERN
 
 _ONE_SCALE = {"!(has(self.replicas) && has(self.autoscaling))": "set `replicas` or `autoscaling`, not both"}
@@ -60,7 +60,12 @@ VALIDATIONS: dict[str, dict[str, str]] = {
         ),
         **_ONE_SCALE,
     },
-    "PodSettings": _ONE_SCALE,
+    "PodSettings": {  # those of the router; a model's have its rules
+        **_ONE_SCALE,
+        "!has(self.autoscaling) || !has(self.autoscaling.minReplicas) || self.autoscaling.minReplicas > 0": (
+            ROUTER_STAYS
+        ),
+    },
     "Autoscaling": {
         "!has(self.minReplicas) || self.minReplicas <= self.maxReplicas": (
             "minReplicas must not exceed maxReplicas"

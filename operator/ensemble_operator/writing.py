@@ -46,7 +46,7 @@ class Writer:
                     await self._api.annotate(pod, {SPLIT_ANNOTATION: split})
             for child in plan.wanted:
                 tried.add(identity(child))
-                await self._write(observed, child)
+                await self.write(observed, child)
             for pod in plan.to_tell:
                 with _as_fault(observed.ensemble, pod):
                     await self._api.annotate(pod, {ADMITTED_ANNOTATION: Workload.of(pod).revision})
@@ -56,7 +56,7 @@ class Writer:
                 if identity(child) not in tried:
                     tried.add(identity(child))
                     with contextlib.suppress(FaultError):  # the status has room for the first only
-                        await self._write(observed, child)
+                        await self.write(observed, child)
         self._mutations.setdefault(Key.of(observed.ensemble), Mutations()).keep_only(tried)
         return failure
 
@@ -98,7 +98,7 @@ class Writer:
         message = f"{kind} {name} exists and is not this service's; remove it, or rename the service"
         raise FaultError(faults.NAME_CONFLICT, message)
 
-    async def _write(self, observed: Observed, wanted: Object) -> None:
+    async def write(self, observed: Observed, wanted: Object) -> None:
         mutations = self._mutations.setdefault(Key.of(observed.ensemble), Mutations())
         live = observed.children.get(identity(wanted))
         with _as_fault(observed.ensemble, wanted):

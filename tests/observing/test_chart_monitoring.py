@@ -5,6 +5,7 @@ import json
 import math
 import re
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -14,8 +15,14 @@ import yaml
 from click.testing import CliRunner
 
 from ensemble_operator import metrics as operator_metrics
+from ensemble_operator.settings import Settings
+from ensemble_operator.template import pod_template
 from ensemble_runtime.observability import metrics
+from ensemble_runtime.spec import placement
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.sleep import NOTICES_FILE
 from ensemblectl.main import main
+from tests.control_plane import free_port
 from tests.observing.load import calling, paused
 from tests.observing.prometheus import jobs_of, prometheus
 from tests.operator.releases import as_released
@@ -105,6 +112,22 @@ def pods_of(manifest, served, folder):
             )
 
 
+@contextlib.contextmanager
+def sleeping_router(folder):
+    """A router whose one model is asleep, as `pods_of` gives a pod."""
+    item = parse_service(service({"models": [python_model("resting", SAME)]}, "asleep"))
+    router = placement.pods_of(item)[-1]
+    config = placement.config_of(item, router, lambda _: [])
+    (folder / NOTICES_FILE).write_text(json.dumps({"pods": {"resting": {"state": "Asleep"}}}))
+    place = {"host": "127.0.0.1", "port": free_port(), "grpcPort": None, "sleep": str(folder)}
+    (file := folder / "router.json").write_text(json.dumps(config.written() | place))
+    with subprocess.Popen([sys.executable, "-m", "ensemble_runtime.server", file]) as process:
+        try:
+            yield "asleep-router", pod_template(item, router, Settings()), f"127.0.0.1:{place['port']}"
+        finally:
+            process.kill()
+
+
 @pytest.fixture(scope="module")
 def api(chart, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
@@ -114,6 +137,8 @@ def api(chart, tmp_path_factory):
         pods = [*pods_of(manifests[0], sick, folder), *pods_of(manifests[1], well, folder)]
 
         as_released(pods[-1][1])
+
+        pods.append(stack.enter_context(sleeping_router(folder)))
 
         registry = prometheus_client.CollectorRegistry()
         for metric in (operator_metrics.CONDITION, operator_metrics.LEADER, operator_metrics.POLL_ERRORS):
@@ -175,7 +200,7 @@ def test_every_metric_is_on_the_dashboard(dashboard):
     assert measures and [name for name in measures if name not in str(dashboard["panels"])] == []
 
 
-def test_every_alert_fires_for_the_sick_service_and_none_for_the_well_one(api, chart):
+def test_every_alert_fires_for_the_sick_service_and_none_for_a_well_or_a_sleeping_one(api, chart):
     names = {rule["alert"] for rule in chart("PrometheusRule")[0]["spec"]["groups"][0]["rules"]}
     names = {name for name in names if not name.startswith("EnsembleOperator")}
     fired = set()
@@ -190,7 +215,9 @@ def test_every_alert_fires_for_the_sick_service_and_none_for_the_well_one(api, c
                 fired.add(alert["labels"]["alertname"])
         return fired == names
 
+    eventually(lambda: api("query", query='ensemble_replicas{ensemble="asleep"} == 0')["result"])
     eventually(all_have_fired)
+    assert not api("query", query='ALERTS{ensemble="asleep"}')["result"]
     assert api("query", query='ensemble_requests_total{ensemble="well", outcome="ok"} > 0')["result"]
     assert api("query", query='ensemble_audited_rows_total{ensemble="well", outcome="disagreed"} > 0')[
         "result"
@@ -255,4 +282,4 @@ def test_the_dashboards_menus_offer_each_service(api, dashboard):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         match = {"match[]": series.replace("$namespace", "shop")}
         offered[variable["name"]] = api(f"label/{label}/values", **match)
-    assert offered == {"namespace": ["shop"], "ensemble": ["sick", "well"]}
+    assert offered == {"namespace": ["shop"], "ensemble": ["asleep", "sick", "well"]}

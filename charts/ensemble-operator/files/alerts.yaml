@@ -20,7 +20,9 @@
     summary: "{{ $labels.namespace }}/{{ $labels.ensemble }} refuses {{ $value | humanizePercentage }} of its requests."
     description: A queue is full, or longer than the deadline. Give the busiest model more replicas.
 - alert: EnsembleModelDown
-  expr: max by (namespace, ensemble, model) (ensemble_replicas) == 0
+  expr: |
+    max by (namespace, ensemble, model) (ensemble_replicas) == 0
+      unless min by (namespace, ensemble, model) (ensemble_asleep) == 1
   for: $for
   labels: {severity: critical}
   annotations:

@@ -16,6 +16,11 @@
     "{{model}}": max by (model) (ensemble_replicas{$chosen})
     routers that have met every model: sum(ensemble_graph_whole{$chosen})
     workers replaced: sum(increase(ensemble_worker_restarts_total{$chosen}[$window])) or vector(0)
+- title: Models asleep
+  description: 1 while a model is scaled to zero, and no request wants it.
+  unit: none
+  queries:
+    "{{model}}": min by (model) (ensemble_asleep{$chosen})
 - title: Step latency, 99th percentile
   description: Queues, the network and passes together.
   unit: s

@@ -16,6 +16,7 @@ import numpy as np
 from ensemble_runtime import limits
 from ensemble_runtime.batching import rows
 from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.waking import WakingBatcher
 from ensemble_runtime.errors import InvalidError, ServingError
 from ensemble_runtime.graph import steps
 from ensemble_runtime.graph.audit_plan import AuditPlan
@@ -148,6 +149,8 @@ class Auditor:
         for node in self.plan.nodes:
             lacking = [s for s in samples if node.name not in s.results and not s.has_failed]
             if lacking and isinstance(node, ModelNode):
+                if isinstance(node.model, WakingBatcher):  # to shed these rows would bias the sample
+                    await node.model.until_awake()
                 await self._idle()
             seconds = await asyncio.gather(*[_complete(node, sample) for sample in lacking])
             seconds_a_row = max(seconds_a_row, sum(seconds) / max(len(lacking), 1))

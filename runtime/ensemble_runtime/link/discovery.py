@@ -1,7 +1,8 @@
 """Finds the replicas of one model pod, and keeps a link open to each.
 
-DNS gives their addresses. A replica joins the pool only if its handshake shows the right revision and
-the same artifact as the others. A pod may have several workers, and each of them is a replica.
+DNS gives their addresses, and so does the operator for a pod that may sleep. A replica joins the pool only if
+its handshake shows the right revision and the same artifact as the others. A pod may have several workers,
+and each of them is a replica.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from ensemble_runtime.link import frames, rescue, upgrade
 from ensemble_runtime.link.channel import Channel
 from ensemble_runtime.link.failures import Failures
 from ensemble_runtime.link.pool import Pool, Replica
+from ensemble_runtime.link.sleep import Sleep, hello_in
 from ensemble_runtime.requests.keys import Keys
 from ensemble_runtime.spec.placement import LINK_PROTOCOL, Link
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 _SEARCH_SECONDS = 1.0
 _URGENT_SEARCH_SECONDS = 0.2  # while the pool has no replica
 _RAREST_SEARCH_SECONDS = 5.0
+_WAKING_DIAL_SECONDS = 0.05
 
 
 class Discovery:
@@ -31,6 +34,7 @@ class Discovery:
     ) -> None:
         """`changed` is called when the pool's offers change."""
         self.pool = Pool(link.models)
+        self.sleep = Sleep(link.models, self.pool)
         self._service = service
         self._link = link
         self._keys = keys
@@ -39,21 +43,55 @@ class Discovery:
         self._workers: dict[tuple[str, int], int] = {}  # how many each pod has said that it has
         self._failures = Failures(link.models[0], is_quiet=is_local)  # `run` shows how its models load
         self._pause = 0.0
+        self._resolved: set[tuple[str, int]] = set()
+        self._links: dict[tuple[str, int, int], asyncio.Task[None]] = {}
 
     async def run(self) -> None:
-        links: dict[tuple[str, int, int], asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             group.create_task(rescue.watch(self.pool))
+            group.create_task(self._dial_announced(group))
             while True:
-                links = {address: task for address, task in links.items() if not task.done()}
-                self._workers = {pod: self._workers.get(pod, 1) for pod in await self._resolve()}
-                addresses = {
-                    (*pod, worker) for pod, count in self._workers.items() for worker in range(count)
-                }
-                self.pool.addresses = len(addresses)
-                for address in addresses - links.keys():
-                    links[address] = group.create_task(self._connect(*address))
-                await self._wait(has_record=bool(addresses))
+                if self.sleep.is_asleep:
+                    self._resolved = set()
+                    self._failures.keep_only(())
+                    await self.sleep.until(lambda: not self.sleep.is_asleep)
+                self._resolved = await self._resolve()
+                self._dial(group)
+                await self._wait(has_record=bool(self._resolved))
+
+    def assume(self, offer: bytes) -> None:
+        """Go by a stored offer until a replica has made its own."""
+        if self.pool.offers:
+            return
+        try:
+            hello = hello_in(offer)
+            self._check(hello)
+        except InvalidError as error:
+            self._warn_once(f"not using the stored offer of {self.sleep.name}: {error}")
+            self.sleep.want()
+            return
+        self.pool.offers = hello.offers
+        self.pool.notes = hello.notes
+        self._changed()
+
+    def _announced(self) -> set[tuple[str, int]]:
+        hosts = self.sleep.notice.hosts if self.sleep.notice else []
+        return {(host, int(self._link.addresses[0].rpartition(":")[2])) for host in hosts}
+
+    async def _dial_announced(self, group: asyncio.TaskGroup) -> None:
+        """Requests are waiting for a pod that wakes, so its dials wait for no lookup."""
+        while True:
+            await self.sleep.until(lambda: self._announced() and self.sleep.is_waking)
+            self._dial(group)
+            await asyncio.sleep(_WAKING_DIAL_SECONDS)
+
+    def _dial(self, group: asyncio.TaskGroup) -> None:
+        self._links = {address: task for address, task in self._links.items() if not task.done()}
+        self._workers = {pod: self._workers.get(pod, 1) for pod in self._resolved | self._announced()}
+        addresses = {(*pod, worker) for pod, count in self._workers.items() for worker in range(count)}
+        self.pool.addresses = len(addresses)
+        for address in addresses - self._links.keys():
+            self._links[address] = group.create_task(self._connect(*address))
 
     async def _wait(self, has_record: bool) -> None:
         """A name with no record costs a query for each search domain, and some of them leave the cluster."""
@@ -74,7 +112,9 @@ class Discovery:
                 continue
             # Use one address family only, or each pod of a dual-stack Service would count twice.
             found |= {(str(a[4][0]), int(port)) for a in answers if a[0] == answers[0][0]}
-        self._failures.keep_only({upgrade.address(*pod) for pod in found} or self._link.addresses)
+        self._failures.keep_only(
+            {upgrade.address(*pod) for pod in found | self._announced()} or self._link.addresses
+        )
         return found
 
     async def _connect(self, host: str, port: int, worker: int) -> None:
@@ -100,6 +140,7 @@ class Discovery:
                 replica = Replica(channel, address)
                 channel.receive = replica.receive
                 self._add(replica, message)
+                self.sleep.linked(message)
                 self._failures.end(address)
                 log.info("linked to %s at %s", model, address)
 

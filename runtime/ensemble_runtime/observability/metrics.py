@@ -37,6 +37,7 @@ AUDITED = Counter(
 )
 AUDIT_BOUND = Gauge("ensemble_audit_max_disagreement", "The audit's `maxDisagreement`.", ["step"])
 REPLICAS = Gauge("ensemble_replicas", "Replicas that this router can call. Each worker is one.", ["model"])
+ASLEEP = Gauge("ensemble_asleep", "1 while a model is scaled to zero, and no request wants it.", ["model"])
 WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been met, and fits.", ["model"])
 
 ARTIFACT = Gauge("ensemble_artifact_info", "The digest of a model's artifact.", ["model", "sha256", "commit"])

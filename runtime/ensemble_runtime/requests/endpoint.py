@@ -92,7 +92,7 @@ class Endpoint:
         if json_outputs := [tensor.name for tensor in plan.signature.outputs if tensor.is_json]:
             self._parameters["json_outputs"] = ",".join(json_outputs)
         self._counts_tokens = any(model.signature.counts_tokens for model in models)
-        self._delays = any(model.policy.delay for model in models)
+        self._models = models
         self._default_options = Options()
         self._default_timeout = Timeout(timeout, "`spec.timeout`")
         self._layouts = rows.Layouts(self.signature)
@@ -307,7 +307,7 @@ class Endpoint:
             timeout=caller.timeout,
             seconds_left=caller.deadline - self._loop.time(),
             late_step=late_step,
-            delays=self._delays,
+            models=self._models,
         )
         caller.reply(told, 0)
 

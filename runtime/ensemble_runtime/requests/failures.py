@@ -4,12 +4,17 @@ Inside the server any queue may refuse a call. But 429 promises that nothing was
 comes after part of the work is a 504 if time ran short, and a 503 if a queue was full.
 """
 
+from collections.abc import Sequence
+
+from ensemble_runtime.batching.batcher import Batcher
+from ensemble_runtime.batching.waking import WakingBatcher
 from ensemble_runtime.errors import (
     DeadlineError,
     OverloadedError,
     ServingError,
     TooLateError,
     UnavailableError,
+    listed,
 )
 from ensemble_runtime.requests.options import Timeout
 
@@ -19,9 +24,15 @@ _TIMER_SECONDS = 0.005  # the event loop's timers may ring a little early
 
 
 def explained(
-    error: ServingError, *, begun: bool, timeout: Timeout, seconds_left: float, late_step: str, delays: bool
+    error: ServingError,
+    *,
+    begun: bool,
+    timeout: Timeout,
+    seconds_left: float,
+    late_step: str,
+    models: Sequence[Batcher],
 ) -> ServingError:
-    """A new error for one caller. `delays` says that a model of the graph has a `maxQueueDelay`."""
+    """A new error for one caller. `models` are those of the graph."""
     if isinstance(error, OverloadedError) and not begun:
         return OverloadedError(f"{error}; try again shortly")
     if isinstance(error, OverloadedError) and not isinstance(error, TooLateError):
@@ -40,7 +51,12 @@ def explained(
         setting = f"{timeout.setting} (now {timeout.seconds:.3g}s)"
     else:
         return DeadlineError(*error.args)  # the deadline was that of a remote model's server
-    if delays:
+    if starting := {model.name for model in models if isinstance(model, WakingBatcher) and model.is_starting}:
+        return DeadlineError(
+            f"{error}; model {listed(sorted(starting))} was starting from zero replicas. "
+            f"Try again, or raise {setting} or the model's `minReplicas`"
+        )
+    if any(model.policy.delay for model in models):
         setting += ", lower `batching.maxQueueDelay`"
     cause = f"{error}, {_BEGUN}" if isinstance(error, TooLateError) else str(error)
     return DeadlineError(f"{cause}. Raise {setting}, send fewer rows, or give the model {_CAPACITY}")

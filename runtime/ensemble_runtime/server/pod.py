@@ -12,6 +12,7 @@ import aiohttp
 from ensemble_runtime.batching.batcher import Batcher
 from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.batching.sizes import limited
+from ensemble_runtime.batching.waking import WakingBatcher
 from ensemble_runtime.batching.whole_requests import WholeRequestBatcher
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.plan import plan_graph
@@ -20,11 +21,13 @@ from ensemble_runtime.link import frames
 from ensemble_runtime.link.discovery import Discovery
 from ensemble_runtime.link.pool import LinkedModel, Pool
 from ensemble_runtime.link.server import LinkServer
+from ensemble_runtime.link.sleep import Sleep
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.requests.keys import Keys
+from ensemble_runtime.server import demand
 from ensemble_runtime.server.gate import until_admitted
 from ensemble_runtime.server.workers import Workers
 from ensemble_runtime.spec.fields import seconds
@@ -59,6 +62,7 @@ class Pod:
         self.link_server: LinkServer | Workers | None = None  # a model pod's end of the links
         self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
+        self.sleeps: list[Sleep] = []  # one for each pool
         self.started = asyncio.Event()  # it can answer, and counts as able to from then on
         self.admitted = asyncio.Event()  # never cleared, so that a lost file takes no router out of service
         if not config.admitted:
@@ -112,12 +116,7 @@ class Pod:
         ):
             if self.config.admitted:
                 group.create_task(self._await_admission(Path(self.config.admitted)))
-            for link in self.config.links:
-                discovery = Discovery(
-                    self.config.service, link, self.keys, self._changed.set, self.config.local
-                )
-                self.pools.append(discovery.pool)
-                group.create_task(discovery.run())
+            self._link(group)
             for step in self.config.spec.steps if self.config.spec else ():
                 if step.remote:
                     group.create_task(self._reach(session, step))
@@ -149,6 +148,19 @@ class Pod:
             self.runners.popitem()[1].close()
         self._models.clear()
         self.endpoints.clear()
+
+    def _link(self, group: asyncio.TaskGroup) -> None:
+        config = self.config
+        discoveries = [
+            Discovery(config.service, link, self.keys, self._changed.set, config.local)
+            for link in config.links
+        ]
+        if config.sleep:
+            group.create_task(demand.follow(Path(config.sleep), discoveries, self._changed.set))
+        for discovery in discoveries:
+            self.pools.append(discovery.pool)
+            self.sleeps.append(discovery.sleep)
+            group.create_task(discovery.run())
 
     async def _await_admission(self, folder: Path) -> None:
         await until_admitted(folder, self.config.revision)
@@ -204,7 +216,7 @@ class Pod:
         """Make the endpoints from the models at hand; again whenever one appears or its artifact changes."""
         spec, models = self.config.spec, dict(self._models)
         batching = {model.name: model.batching for model in spec.models} if spec else {}
-        for pool in self.pools:
+        for pool, sleep in zip(self.pools, self.sleeps, strict=True):
             if pool.mismatch and not pool.offers:
                 raise LoadError(pool.mismatch)
             self.notes |= pool.notes
@@ -212,7 +224,10 @@ class Pod:
             for name, offer in pool.offers.items():
                 policy = _policy(batching[name], is_second_queue=False)
                 policy = limited(policy, offer.signature, offer.measured, self.timeout)
-                models[name] = Batcher(name, LinkedModel(name, pool), policy, linked=True)
+                if sleep.notice:
+                    models[name] = WakingBatcher(name, LinkedModel(name, pool), policy, sleep)
+                else:
+                    models[name] = Batcher(name, LinkedModel(name, pool), policy, linked=True)
         # On a laptop every member is about to arrive, and a first answer without one would only confuse.
         if self.config.local and models.keys() < batching.keys():
             return

@@ -66,6 +66,7 @@ class PodConfig(Section):
     mounts: str = "/mnt/ensemble"  # holds configmap/<name>/ and pvc/<claim>/
     admitted: str | None = None  # a folder; the router is not ready until a file in it names its revision
     pins: str | None = None  # a folder with a file for each model, which holds the digest that it must have
+    sleep: str | None = None  # a folder that tells a router of pods that may scale to zero; see `sleep.py`
     keys: str | None = None  # a folder of files with a bearer key on each line
     local: bool = False  # started by `ensemblectl run`, which has reserved the ports
     verbose: bool = False  # `run --verbose`

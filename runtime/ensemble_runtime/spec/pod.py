@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ensemble_runtime.spec.fields import Count, Kubernetes, Section
+from ensemble_runtime.spec.fields import Count, Kubernetes, Section, Timeout
 
 # A whole GPU or a MIG slice, either of which may be shared. NVIDIA's other resources include network cards.
 _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-.+?)(\.shared)?")
@@ -14,13 +14,16 @@ _GPU_RESOURCE = re.compile(r"nvidia\.com/(gpu|mig-.+?)(\.shared)?")
 class Autoscaling(Section):
     """Scale by measured busy time and queueing."""
 
-    min_replicas: Count = 1
-    """The fewest replicas."""
+    min_replicas: Annotated[int, Field(ge=0, le=2**31 - 1)] = 1
+    """The fewest replicas. With 0, an idle model has no pod until its next request. A router needs 1."""
     max_replicas: Count
     """The most replicas."""
     # Exclusive, since the API server truncates the bound to check a whole number, and would let 0 through.
     target_utilization: Annotated[float, Field(gt=0.01, le=1)] = 0.7
     """The share of its time that a replica should be busy: over 0.01, and at most 1."""
+    scale_to_zero_after: Timeout | None = None
+    """With `minReplicas: 0`: how long the last replica outlives the last request. By default, the operator's
+    `scaleDownDelay`, which is 5m."""
 
 
 class PodSettings(Section):
@@ -51,7 +54,12 @@ class PodSettings(Section):
 
     @property
     def initial_replicas(self) -> int:
-        return self.autoscaling.min_replicas if self.autoscaling else self.replicas or 1
+        """Never 0, since a pod must show that it loads before it sleeps."""
+        return (self.autoscaling.min_replicas if self.autoscaling else self.replicas) or 1
+
+    @property
+    def may_sleep(self) -> bool:
+        return self.autoscaling is not None and self.autoscaling.min_replicas == 0
 
 
 def gpus_in(resources: Kubernetes | None) -> int | None:

@@ -26,12 +26,15 @@ SCHEMES = {
     "file": (r"/.+", "file:///absolute/path"),
     "builtin": (r"tile|stitch|crop", "builtin://tile, builtin://stitch or builtin://crop"),
 }
+ROUTER_STAYS = "only models scale to zero: the router holds their requests, so its minReplicas is at least 1"
 _INT8_FORMATS = ("huggingface", "pt2", "onnx", "keras", "python")  # Python, if it builds a torch module
 
 
 def model_problems(service: EnsembleService) -> Iterator[Problem]:
     spec = service.spec
     yield from _scale(("spec", "router"), spec.router)
+    if spec.router.may_sleep:
+        yield Problem(("spec", "router", "autoscaling", "minReplicas"), ROUTER_STAYS)
     yield from repeated(("spec", "models"), [model.name for model in spec.models])
     yield from _aliases(service)
     yield from _canary(spec)

@@ -19,6 +19,7 @@ from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, 
 from ensemble_runtime.link import upgrade
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.requests.endpoint import Endpoint
+from ensemble_runtime.server import demand
 from ensemble_runtime.server.http import connection, infer, openapi
 from ensemble_runtime.server.http.access import Access
 from ensemble_runtime.server.http.fast_path import FastPath
@@ -27,6 +28,7 @@ from ensemble_runtime.server.http.paths import error_codec_of, target_of
 from ensemble_runtime.server.metadata import describe, scrape
 from ensemble_runtime.server.metadata.statistics import statistics
 from ensemble_runtime.server.pod import Pod
+from ensemble_runtime.spec.sleep import DEMAND_PATH, LONGEST_WAIT_SECONDS, OFFER_BYTES, OFFER_PATH
 
 Reply: TypeAlias = Awaitable[web.StreamResponse]
 
@@ -95,6 +97,8 @@ class _Routes:
             "/metrics": self._metrics,
         }
         self._open = dict(self._monitoring)
+        if pod.config.sleep:
+            self._monitoring |= {DEMAND_PATH: self._demand, OFFER_PATH: self._offer}
         self._guarded: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2": self._server_metadata,
             "/v1/models": self._v1_models,
@@ -201,6 +205,20 @@ class _Routes:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         body = encode(await scrape.everything(self._pod))
         return web.Response(body=body, headers={"Content-Type": content_type})
+
+    async def _demand(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            wait = min(LONGEST_WAIT_SECONDS, float(request.query.get("wait", 0)))
+        except ValueError:
+            return json_response({"error": "`wait` must be a number of seconds"}, 400)
+        report = await demand.report(self._pod.sleeps, request.query.get("after"), max(wait, 0))
+        return json_response(report.model_dump())
+
+    async def _offer(self, request: web.BaseRequest) -> web.StreamResponse:
+        for sleep in self._pod.sleeps:
+            if sleep.name == request.query.get("pod") and 0 < len(offer := sleep.offer()) <= OFFER_BYTES:
+                return web.Response(body=offer, content_type="text/plain")
+        return json_response({"error": "there is no offer to store for that pod"}, 404)
 
     async def _server_metadata(self, _: web.BaseRequest) -> web.StreamResponse:
         return json_response(describe.server_metadata())

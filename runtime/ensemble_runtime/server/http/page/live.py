@@ -39,18 +39,34 @@ class Live:
         window = await self._window()
         boxes = self._boxes
         figures = [self._figures(box, window) for box in boxes]
-        own = {at: self._health(box, figures[at], window) for at, box in enumerate(boxes)}
+        resting = self._resting()
+        own = {
+            at: self._health(box, figures[at], window)
+            for at, box in enumerate(boxes)
+            if box.model not in resting
+        }
         along = along_graph(boxes, own, self._has_graph)
         for at, box in enumerate(boxes):
             # A model that is well is not blamed for the step before it.
-            figures[at]["health"] = (along if box.kind in ("combine", "response") else own)[at].state
+            health = along[at] if box.kind in ("combine", "response") else own.get(at, Health("ok"))
+            figures[at]["health"] = resting.get(box.model or "", health.state)
             for member, share in _disagreement(box, boxes, window).items():
                 figures[member]["differs"] = share
         service = along[-1]
         if not self._pod.started.is_set():
             service = worst(Health("loading"), *[h for h in own.values() if h.state == "loading"])
         state = "stopping" if self._pod.admission.draining else service.state
-        return {"health": state, "causes": service.causes, "boxes": figures}
+        causes = [*service.causes, *(f"{model} is {word}" for model, word in resting.items())]
+        return {"health": state, "causes": causes, "boxes": figures}
+
+    def _resting(self) -> dict[str, str]:
+        """The models that have no replica, and yet are well."""
+        return {
+            model: "asleep" if sleep.is_asleep else "waking"
+            for link, sleep in zip(self._pod.config.links, self._pod.sleeps, strict=False)
+            for model in link.models
+            if sleep.is_asleep or sleep.is_waking
+        }
 
     async def _window(self) -> Window:
         history = self._history
@@ -88,7 +104,7 @@ class Live:
         }
         if box.model is None:
             return figures
-        replicas, wanted = self._replicas(box.model)
+        replicas, wanted = (0, 0) if self._resting().get(box.model) == "asleep" else self._replicas(box.model)
         busy = window.rate("busy_seconds_total", model=box.model)
         return figures | {
             "rows": window.rate("batch_rows_sum", model=box.model),
