@@ -34,8 +34,9 @@ class _Caller(NamedTuple):
 
 
 def keeps_offer(observed: Observed, workload: Workload, pod: PodDefinition) -> bool:
-    """After `minReplicas` is raised from 0, routers go on holding requests until a replica is ready."""
-    return OFFER_KEY in observed.pins(workload) and (pod.settings.may_sleep or not observed.ready(workload))
+    """After `minReplicas` is raised from 0, routers hold requests until DNS can have shown them a replica."""
+    is_available = observed.deployment(workload).get("status", {}).get("availableReplicas", 0) > 0
+    return OFFER_KEY in observed.pins(workload) and (pod.settings.may_sleep or not is_available)
 
 
 class Sleepers:
@@ -56,7 +57,7 @@ class Sleepers:
         # These belong to a replaced revision, whose routers take requests for a little longer.
         self._retiring = {w for w in observed.linked() - pods.keys() if OFFER_KEY in observed.pins(w)}
         self._recreates = newest is not None and newest.service.spec.rollout == "Recreate"
-        # A wait for a pod would count against a canary, whose copies may reach other stages than the originals.
+        # A wait for a pod would count against a canary, whose copies may reach other stages of a cascade.
         self._on_trial: set[Workload] = set()
         if newest and newest.service.spec.rollout == "Canary" and newest.router != serving:
             self._on_trial = set(newest.pods) if observed.deployment(newest.router) else set()

@@ -211,7 +211,10 @@ async def test_raising_min_replicas_wakes_the_model_and_then_drops_its_offer(ser
         assert world.replicas == [1] and world.summary[:2] == ("Starting", "False")
         call = world.pods.call()
         await world.start_model()
-        await world.until(lambda: call.done() and not world.pods.sleep_of("big").notice)
+        await world.until(call.done)
+        name = world.stage.deployments("big")[0]["metadata"]["name"]
+        world.stage.patch("deployment", f"{name}/status", {"status": {"availableReplicas": 1}})
+        await world.until(lambda: not world.pods.sleep_of("big").notice)
         assert call.result() == (2, None) and world.stage.names("deployment") == deployments
         assert not [name for name in world.stage.names("configmap") if name.endswith("-pins")]
 
