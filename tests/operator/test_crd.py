@@ -51,6 +51,7 @@ BAD = [
     (one(replicas=0), "greater than or equal to 1"),
     (one(replicas=2, autoscaling={"maxReplicas": 3}), "not both"),
     (one(autoscaling={"minReplicas": 3, "maxReplicas": 2}), "must not exceed"),
+    (pair(router={"autoscaling": {"minReplicas": 0, "maxReplicas": 2}}), "only models scale to zero"),
     (one(autoscaling={"maxReplicas": 2, "targetUtilization": 0}), "greater than 0"),
     (one(colocateWith="nobody"), "a pod of its own"),
     (one(colocateWith="router", workers=2), "on its host"),

@@ -140,6 +140,7 @@ async def test_a_service_whose_numbers_overflow_does_not_stop_the_others_from_sc
 
     monkeypatch.setattr(polling, "read", busy)
     monkeypatch.setattr(Observed, "addresses", lambda *_: ["pod"])
+    monkeypatch.setattr(Observed, "replicas", lambda *_: 1)
     autoscaler = Autoscaler(lambda _: None, TICK, DELAY)
     for name, target in (("odd", 1e-320), ("plain", 0.5)):
         item = ensemble(name, models=[model("a")], router={"autoscaling": {"maxReplicas": 3}})

@@ -12,7 +12,7 @@ from ensemble_operator.reconcile import Reconciler
 from ensemble_operator.settings import Settings
 from ensemble_operator.template import SLEEP_VOLUME
 from ensemble_runtime.server import demand as router_demand
-from tests.kubectl import RefusedError, conditions, ensemble
+from tests.kubectl import conditions, ensemble
 from tests.link.sleepers import HOST, Pods, sleeper
 from tests.operator.test_setbacks import no_room, unready
 
@@ -235,8 +235,3 @@ async def test_a_model_whose_offer_is_too_large_to_store_stays_up_and_says_why(s
         await world.until(lambda: "cannot sleep: its signature" in world.conditions["Ready"]["message"])
         assert world.replicas == [1] and world.summary == ("Ready", "True", "True")
         assert (await world.pods.get("/offer", pod="big")).status_code == 404
-
-
-def test_a_router_may_not_scale_to_zero(stage):
-    with pytest.raises(RefusedError, match="only models scale to zero"):
-        stage.apply(demo(router={"autoscaling": {"minReplicas": 0, "maxReplicas": 2}}))
