@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from pathlib import Path
 
 import click
@@ -60,10 +59,9 @@ def bench(
         raise click.UsageError("--split is for a manifest, and not for --url")
     key = os.getenv(KEY_VARIABLE)
     with ending_as_ctrl_c(), contextlib.ExitStack() as held:
-        if not url:
-            key = key or secrets.token_urlsafe()  # for a service with `auth`, whose Secret is elsewhere
-            options = ["--split"] * split + ([f"--name={name}"] if name else [])
-            url = held.enter_context(server.running([*options, "--", str(file)], key))
+        if file:
+            url, key = held.enter_context(server.running(file, name, split))
+        assert url
         target = held.enter_context(open_target(None, url, key=key))
         http = Http(split_url(url)[0], key, timeout=None, verify=None)
         requests = ramp.requests_of(Reader(data, target.signature, max_rows=rows), http, target.model, rows)

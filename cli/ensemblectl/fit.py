@@ -1,16 +1,16 @@
 """`ensemblectl fit`."""
 
-import dataclasses
 import importlib.util
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
 from ensemblectl.data.file import DataFile
 from ensemblectl.data.options import data_argument, json_option, label_option
+from ensemblectl.data.signals import ending_as_ctrl_c
 from ensemblectl.windows import refuse_windows
 
 if TYPE_CHECKING:
@@ -23,6 +23,12 @@ def _writable(context: click.Context, parameter: click.Parameter, path: Path | N
     if path and path.exists() and not path.is_file():  # such as /dev/null, which would be replaced
         raise click.BadParameter(f"{path} is not a regular file")
     return path
+
+
+def _max_error(context: click.Context, parameter: click.Parameter, text: str) -> tuple[float, bool]:
+    """The size, and whether it is relative."""
+    size = click.FloatRange(0, min_open=True).convert(text.removesuffix("%"), parameter, context)
+    return (size / 100, True) if text.endswith("%") else (size, False)
 
 
 _OUT = click.Path(dir_okay=False, path_type=Path)
@@ -40,17 +46,50 @@ _OUT = click.Path(dir_okay=False, path_type=Path)
     type=click.FloatRange(1e-6, 0.5),
     default=0.005,
     show_default=True,
-    help="The share of rows whose top class may differ from the full ensemble's.",
+    help="The share of rows whose answer may differ from the original's.",
 )
-@click.option("--report", type=_OUT, callback=_writable, help="Plot cost against quality in this HTML file.")
 @click.option(
-    "--compile/--no-compile",
-    "tries_compile",
-    default=True,
-    help="Whether to try `compile: true` on torch models that run on a CPU. It is kept where it is faster.",
+    "--min-cosine",
+    type=click.FloatRange(0, 0.999999),
+    help="An embedding differs if its cosine with the original is below this.  [default: 0.98]",
+)
+@click.option(
+    "--max-error",
+    metavar="NUMBER",
+    default="5%",
+    show_default=True,
+    callback=_max_error,
+    help="A number differs if it moves by more: in its own units, or as a % of its standard deviation.",
+)
+@click.option(
+    "--skip",
+    "skipped",
+    type=click.Choice(["compile", "batch-size", "precision", "colocation", "replicas"]),
+    multiple=True,
+    help="Do not try this setting. Repeatable.",
+)
+@click.option(
+    "--time-limit",
+    type=click.IntRange(0),
+    default=600,
+    show_default=True,
+    help="Seconds after which no further setting is tried. With 0, none is.",
+)
+@click.option(
+    "-c",
+    "--concurrency",
+    type=click.IntRange(1, 1024),
+    default=64,
+    show_default=True,
+    help="The requests in flight while speed is measured.",
+)
+@click.option(
+    "--report", type=_OUT, callback=_writable, help="Write the summary and plots to this HTML file."
 )
 @click.option("--output", metavar="TENSOR", help="The output with the scores, if the service has several.")
-@click.option("--task", type=click.Choice(["classification", "regression"]), help="Inferred by default.")
+@click.option(
+    "--task", type=click.Choice(["classification", "regression", "embedding"]), help="Inferred by default."
+)
 @click.option("--name", help="The service, if FILE has several.")
 @json_option
 def fit(
@@ -59,18 +98,23 @@ def fit(
     out: Path,
     label: str | None,
     max_disagreement: float,
+    min_cosine: float | None,
+    max_error: tuple[float, bool],
+    skipped: tuple[str, ...],
+    time_limit: int,
+    concurrency: int,
     report: Path | None,
-    tries_compile: bool,
     output: str | None,
-    task: "Task | None",
+    task: 'Task | Literal["embedding"] | None',
     name: str | None,
     as_json: bool,
 ) -> None:
     """Write a manifest with the same answers for less compute.
 
-    Runs every member of the ensemble in FILE on DATA, which can be any sample of real requests, and searches
-    for the cheapest cascade: easy rows are answered by cheap members, and only hard ones reach them all.
-    With labels, it first fits the weights and drops the members that add nothing.
+    DATA is any sample of real requests. For an ensemble, it searches for the cheapest cascade: easy rows are
+    answered by cheap members, and only hard ones reach them all. With labels, it first fits the weights.
+    Then, for any service, it tries compile, batch sizes, precision, colocation and replicas, and keeps
+    what is faster.
 
     Where nothing helps, nothing is written. The exit status is 1 if that is for lack of rows.
     """
@@ -81,46 +125,47 @@ def fit(
     if len(set(paths)) < len(paths) or (report and report.resolve() == file.resolve()):
         raise click.UsageError("--out and --report must not overwrite DATA or each other, nor --report FILE")
 
+    from ensemble_runtime.graph.differences import MIN_COSINE
     from ensemblectl.drawing import printable
     from ensemblectl.evaluation.recording import Question
     from ensemblectl.fitting import files, summary
-    from ensemblectl.fitting.figures import alternatives_of, figures_of
-    from ensemblectl.fitting.report import report_of
-    from ensemblectl.fitting.work import fit_manifest
+    from ensemblectl.fitting.agreement import MaxError, Tolerances
+    from ensemblectl.fitting.results import Results
+    from ensemblectl.fitting.work import Wishes, fit_manifest
 
-    question = Question(data, label, output, task)
+    question = Question(data, label, output, None if task == "embedding" else task)
+    wishes = Wishes(
+        tolerances=Tolerances(
+            max_disagreement, MIN_COSINE if min_cosine is None else min_cosine, MaxError(*max_error)
+        ),
+        is_embedding=task == "embedding",
+        in_flight=concurrency,
+        skipped=skipped,
+        seconds=time_limit,
+    )
     original = files.open_manifest(file, name)
     earlier = files.content_of(out)
-    recording, costs, decision, fitted, measured = fit_manifest(
-        original, question, out, max_disagreement, tries_compile
-    )
-    for row, error in list(recording.errors.items())[:1]:
-        click.echo(
-            printable(f"Bad rows left out: {len(recording.errors):,}. The first is row {row}: {error}"),
-            err=True,
-        )
-    loaded = original.steps_loaded_by(fitted or original)
-    figures = figures_of(recording.name, recording.record, decision, costs, max_disagreement, loaded)
-    if fitted:
+    with ending_as_ctrl_c():
+        outcome = fit_manifest(original, question, out, wishes)
+    for row, error in list(outcome.errors.items())[:1]:
+        message = f"Bad rows left out: {len(outcome.errors):,}. The first is row {row}: {error}"
+        click.echo(printable(message), err=True)
+    results = Results(original, outcome, max_disagreement)
+    if outcome.fitted:
         if files.content_of(out) != earlier:
             raise click.ClickException(f"{out} was changed while `fit` ran, so it is not overwritten")
-        files.save(out, fitted.text.encode(fitted.encoding))
+        files.save(out, outcome.fitted.content)
     if report:
-        alone, cascades = alternatives_of(recording.record, decision, costs)
-        files.save(report, report_of(figures, measured, alone, cascades, decision.passed).encode())
+        files.save(report, results.page().encode())
 
     if as_json:
-        result = dataclasses.asdict(figures) | {
-            "quality_change": figures.quality_change and figures.quality_change._asdict(),
-            "measured_seconds": measured and measured._asdict(),
-            "bad_rows": len(recording.errors),
-            "written": str(out) if fitted else None,
-        }
-        click.echo(json.dumps(result, indent=2))
+        click.echo(json.dumps(results.data() | {"written": str(out) if outcome.fitted else None}, indent=2))
     else:
-        click.echo(summary.as_text(summary.parts_of(figures, measured)))
-        click.echo(f"\nWrote {out}" if fitted else "\nNothing is changed, and no manifest is written.")
+        click.echo(summary.as_text(results.parts()))
+        click.echo(
+            f"\nWrote {out}" if outcome.fitted else "\nNothing is changed, and no manifest is written."
+        )
         if report:
             click.echo(f"Wrote {report}")
-    if not fitted and figures.rows_needed:
+    if not outcome.fitted and results.lacks_rows:
         sys.exit(1)

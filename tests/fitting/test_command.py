@@ -12,19 +12,16 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import yaml
 from click.testing import CliRunner
 from scipy import special
 from sklearn.linear_model import LinearRegression
 
 from ensemble_runtime import load
-from ensemble_runtime.models.compiling import compiled
 from ensemblectl.evaluation import costs
-from ensemblectl.fitting import compiling, sample, summary, trial, work
+from ensemblectl.fitting import ensemble, summary, trial, work
 from ensemblectl.main import main
 from tests.fitting.records import noisy_logits
-from tests.models.networks import BATCH, export, module_of
 from tests.serving import python_model, service
 
 NOISE = {"small": 1.5, "medium": 1.0, "large": 0.6, "junk": 100}
@@ -43,9 +40,11 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(costs, "_wait_until_idle", lambda: None)
     monkeypatch.setattr(costs.Meter, "costs", lambda self: {s: SECONDS.get(s, 1e-5) for s in self._samples})
-    monkeypatch.setattr(sample, "_MOST_REQUESTS", 200)
-    monkeypatch.setattr(work, "_UNBATCHED_ROWS", 1)
-    monkeypatch.setattr(trial, "SECONDS", 0)
+    monkeypatch.setattr(work, "_FEWEST_REQUESTS", 200)
+    monkeypatch.setattr(work, "_EXPECTED_DIFFERENCES", 0)
+    monkeypatch.setattr(ensemble, "_UNBATCHED_ROWS", 1)
+    monkeypatch.setattr(trial, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(trial, "_MOST_ROUNDS", 2)
     monkeypatch.setattr(work, "is_quicker", lambda *_: True)
     np.savez("pets.npz", x=X[SEEN], extra=X[SEEN, 0], pet=LABELS[SEEN], value=LOGITS["large"][SEEN, 0])
 
@@ -67,7 +66,17 @@ def write(models=None, **spec):
 
 
 def run(*options, file="in.yaml", data="pets.npz", status=0):
-    arguments = ["fit", file, data, "-o", "out.yaml", "--max-disagreement", "0.02", *options]
+    arguments = [
+        "fit",
+        file,
+        data,
+        "-o",
+        "out.yaml",
+        "--max-disagreement",
+        "0.02",
+        "--time-limit=0",
+        *options,
+    ]
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
@@ -107,34 +116,6 @@ def test_the_fitted_manifest_spares_the_dear_member_and_keeps_the_answers():
     assert found["after"]["seconds_per_row"] < found["before"]["seconds_per_row"] / 3
     assert (found["held_out_rows"], found["written"]) == (900, "out.yaml")
     assert written()["steps"][-1]["combine"]["audit"] == {"share": 0.01, "maxDisagreement": 0.02}
-
-
-def exported(name, **fields):
-    """The member as a torch artifact. No export to ONNX can take `large`."""
-    at = 3 * list(NOISE).index(name)
-
-    def forward(self, x):
-        scores = x[:, at : at + 3] * 1
-        return {"out": scores + 0 * scores.atan2(scores) if name == "large" else scores}
-
-    Path(name).mkdir()
-    path = export(Path(name), module_of(forward), torch.ones(2, 12), shapes=({0: BATCH},))
-    return {"name": name, "uri": str(path), "outputs": [{"name": "out", "labels": PETS}], **fields}
-
-
-def test_compile_is_written_only_where_it_takes_effect_and_the_entry_leaves_it_open(monkeypatch):
-    monkeypatch.setattr(compiled, "gain_of", lambda *_: 2)
-    monkeypatch.setattr(compiling, "LEAST_GAIN", 0)
-    write([exported("small"), exported("medium", compile=False), exported("large")])
-    assert "`compile: true` is set on small, which" in " ".join(run().stdout.split())
-    assert [model.get("compile") for model in written()["models"]] == [True, False, None]
-    assert 0 < disagreement() < NEAR_BOUND
-
-    run("--no-compile")
-    assert [model.get("compile") for model in written()["models"]] == [None, False, None]
-    monkeypatch.setattr(compiling, "LEAST_GAIN", 1e9)
-    run()
-    assert [model.get("compile") for model in written()["models"]] == [None, False, None]
 
 
 def test_the_summary_and_the_report_tell_the_saving_and_its_price():
@@ -369,10 +350,5 @@ def test_timings_get_no_more_digits_than_they_have():
 
 
 def test_a_measured_saving_below_a_tenth_is_none():
-    before, slightly, clearly = (trial.Trial(None, None, seconds, (), ()) for seconds in (1, 0.95, 0.85))
+    before, slightly, clearly = (trial.Trial([seconds], ()) for seconds in (1, 0.95, 0.85))
     assert trial.is_quicker(clearly, before) and not trial.is_quicker(slightly, before)
-
-
-def test_one_model_is_no_ensemble():
-    write([member("small")], combine=None)
-    assert "there is no ensemble to fit" in run(status=1).stderr

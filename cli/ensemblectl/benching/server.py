@@ -3,11 +3,13 @@
 import contextlib
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -18,12 +20,15 @@ _PATIENCE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def running(arguments: Sequence[str], key: str) -> Iterator[str]:
-    """Gives the server's URL. Its log goes to stderr."""
+def running(file: Path, name: str | None, split: bool) -> Iterator[tuple[str, str]]:
+    """Gives the server's URL and key. Its log goes to stderr."""
     if sys.platform == "win32":
         raise click.ClickException("the server needs Linux, macOS or WSL; start it there, and give --url")
+    # For a service with `auth`, whose Secret is elsewhere.
+    key = os.getenv(KEY_VARIABLE) or secrets.token_urlsafe()
+    options = ["--split"] * split + ([f"--name={name}"] if name else [])
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, "--port", "0", *arguments],
+        [sys.executable, "-P", "-m", __name__, "--port", "0", *options, "--", str(file)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {KEY_VARIABLE: key},
@@ -39,7 +44,7 @@ def running(arguments: Sequence[str], key: str) -> Iterator[str]:
             # A model that prints would otherwise fill the pipe and stop.
             reader = threading.Thread(target=_discard, args=(os.dup(process.stdout.fileno()),), daemon=True)
             reader.start()
-            yield banner[1]
+            yield banner[1], key
         finally:
             process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""The test that keeps a cascade's disagreement within its bound. All pure.
+"""The test that keeps the disagreement within its bound. All pure.
 
 Each candidate gets an exact binomial test on held-out rows. The candidates are tested in an order that was
 fixed without those rows, and testing stops at the first that fails. To accept a bad candidate, the test must
@@ -8,6 +8,10 @@ fixed-sequence testing.
 
 import math
 from collections.abc import Iterable
+
+import numpy as np
+
+from ensemble_runtime.tensors import Array
 
 RISK = 0.05  # the chance that the bound is broken
 
@@ -24,8 +28,15 @@ def allowed_disagreements(rows: int, bound: float, risk: float) -> int:
     return rows - 1
 
 
+def holds(differs: Array, keys: Array, bound: float, risk: float) -> bool:
+    """Rows with equal `keys` count once as evidence, but one that differs counts as often as it came."""
+    _, firsts = np.unique(keys, return_index=True)
+    count = max(differs[firsts].sum(), differs.sum() * len(firsts) / len(differs))
+    return bool(count <= allowed_disagreements(len(firsts), bound, risk))
+
+
 def rows_needed(bound: float, risk: float) -> int:
-    """The fewest held-out rows on which a cascade can pass."""
+    """The fewest held-out rows on which a candidate can pass."""
     return math.ceil(math.log(risk) / math.log1p(-bound))
 
 

@@ -43,13 +43,24 @@ class Decision:
     rows_needed: int  # distinct ones, for whatever there were too few for
     candidates: Sequence[Cascade]  # all that the search offered, from careful to bold
     passed: int  # how many of them passed the test
+    risk: float  # with which they were tested
+    # A cascade that leaves half of the bound to a lower precision. That is then tested as the next candidate
+    # after it, in place of the bolder ones. None if the test did not get that far.
+    careful: Cascade | None
 
     @property
     def changes_anything(self) -> bool:
         return "fitted" in (self.weights_verdict, self.cascade_verdict)
 
     def without_cascade(self) -> Self:
-        return replace(self, cascade=Cascade(stages_of((), self.weights)), cascade_verdict="no saving")
+        plain = Cascade(stages_of((), self.weights))
+        return replace(self, cascade=plain, cascade_verdict="no saving", careful=self.careful and plain)
+
+    def with_careful_cascade(self) -> Self:
+        assert self.careful
+        if self.cascade.thresholds and not self.careful.thresholds:
+            return self.without_cascade()
+        return replace(self, cascade=self.careful)
 
 
 def decide(record: Record, keys: Array, costs: Costs, limits: Limits, seed: int = 0) -> Decision:
@@ -64,6 +75,7 @@ def decide(record: Record, keys: Array, costs: Costs, limits: Limits, seed: int 
     risk = bound.RISK / 2 if was_tested else bound.RISK
     allowed = bound.allowed_disagreements(len(held_out), limits.max_disagreement, risk)
     cascade = Cascade(stages_of((), weights))
+    careful: Cascade | None = cascade
     candidates: list[Cascade] = []
     passed = 0
     rows_needed = ROWS_FOR_WEIGHTS
@@ -77,12 +89,16 @@ def decide(record: Record, keys: Array, costs: Costs, limits: Limits, seed: int 
         least_risk = bound.RISK if record.labels is None else bound.RISK / 2
         rows_needed = max(rows_to_hold_out(bound.rows_needed(limits.max_disagreement, least_risk)), 3)
     else:
-        candidates = search.candidates(
-            searched, weights, costs, target=(allowed + 1) / len(held_out), fewest=limits.fewest_members
-        )
+        target = (allowed + 1) / len(held_out)
+        candidates = search.candidates(searched, weights, costs, target, fewest=limits.fewest_members)
         passed = bound.count_passing(_disagreements(candidates, record, split), allowed) if candidates else 0
         cascade = _simplest(candidates[passed - 1], searched, costs) if passed else cascade
         verdict = "fitted" if cascade.thresholds else "no saving"
+        shares = (differing.mean() for differing in _differing(candidates, searched)) if candidates else ()
+        if (count := bound.count_passing(shares, target / 2)) > passed:
+            careful = None
+        elif count and cascade.thresholds:
+            careful = _simplest(candidates[count - 1], searched, costs)
     return Decision(
         cascade=cascade,
         weights=weights,
@@ -92,6 +108,8 @@ def decide(record: Record, keys: Array, costs: Costs, limits: Limits, seed: int 
         rows_needed=rows_needed,
         candidates=candidates,
         passed=passed,
+        risk=risk,
+        careful=careful,
     )
 
 

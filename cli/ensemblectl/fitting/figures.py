@@ -61,6 +61,10 @@ class Figures:
     measure: str | None  # of quality
     quality_change: Estimate | None
 
+    @property
+    def is_changed(self) -> bool:
+        return "fitted" in (self.weights, self.cascade)
+
 
 def figures_of(
     name: str, record: Record, decision: Decision, costs: Costs, bound: float, loaded: Collection[str]
@@ -70,7 +74,7 @@ def figures_of(
     cascade = decision.cascade
     judge = _Judge(held_out, decision.weights)
     served = sum(float(cost.at(held_out.share_reaching(step))) for step, cost in costs.steps.items())
-    outputs, shares = next(_served(held_out, [cascade]))
+    outputs, shares = next(served_by(held_out, [cascade]))
     if not decision.changes_anything:
         outputs = held_out.outputs
     seconds = costs.total(cascade.stages, shares) if decision.changes_anything else served + REQUEST_SECONDS
@@ -124,13 +128,13 @@ def alternatives_of(record: Record, decision: Decision, costs: Costs) -> tuple[d
     }
     if not decision.candidates:
         return alone, []
-    served = zip(decision.candidates, _served(held_out, decision.candidates), strict=True)
+    served = zip(decision.candidates, served_by(held_out, decision.candidates), strict=True)
     return alone, [
         judge.point(outputs, costs.total(each.stages, shares)) for each, (outputs, shares) in served
     ]
 
 
-def _served(record: Record, cascades: Sequence[Cascade]) -> Iterator[tuple[Array, list[float]]]:
+def served_by(record: Record, cascades: Sequence[Cascade]) -> Iterator[tuple[Array, list[float]]]:
     """For cascades with the same stages: each one's outputs, and the share of rows at each stage."""
     stages = cascades[0].stages
     outputs = np.stack([record.combined(stage.weights) for stage in stages])

@@ -30,6 +30,10 @@ class ManifestFile(NamedTuple):
     def data(self) -> dict[str, Any]:
         return self.services[self.manifest.services.index(self.service)]
 
+    @property
+    def content(self) -> bytes:
+        return self.text.encode(self.encoding)
+
     def steps_loaded_by(self, other: "ManifestFile") -> set[str]:
         """This file's steps whose models the other has too."""
         models = {model.name for model in other.service.spec.models}

@@ -21,18 +21,24 @@ figure { margin: 0 } figcaption { font-size: .9rem; opacity: .75 }
 """
 
 
-def report_of(
-    figures: Figures,
-    measured: summary.Measured | None,
-    alone: Mapping[str, Point],
-    cascades: Sequence[Point],
-    passed: int,
-) -> str:
+def report_of(service: str, parts: Sequence[summary.Part], plots: Sequence[str]) -> str:
+    title = escape(f"Fitting {service}")
+    opening, *details = map(_html, parts)
+    body = [f"<h1>{title}</h1>", opening, *plots[:1], *details, *plots[1:]]
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "\n</html>\n"
+    )
+
+
+def plots_of(
+    figures: Figures, alone: Mapping[str, Point], cascades: Sequence[Point], passed: int
+) -> list[str]:
     """`alone` has each member by itself. The first `passed` of the `cascades` passed the test."""
-    title = escape(f"Fitting {figures.service}")
     marks = [plot.Mark(name, point, "member") for name, point in alone.items()]
     marks.append(plot.Mark("before", figures.before, "before"))
-    if measured:
+    if figures.is_changed:
         marks.append(plot.Mark("chosen", figures.after, "chosen"))
     lines = {"passed": cascades[:passed], "failed": cascades[max(passed - 1, 0) :]}
     caption = "Grey points are the members alone."
@@ -41,17 +47,11 @@ def report_of(
             " The line is the cascade at other thresholds; it is dashed where it did not pass the test."
         )
 
-    opening, *rest = map(_html, summary.parts_of(figures, measured))
-    body = [f"<h1>{title}</h1>", opening]
-    for axis in _axes(figures):
-        svg = plot.svg_of(axis, marks, lines)
-        body.append(f"<h2>{escape(axis.title)}</h2><figure>{svg}<figcaption>{caption}</figcaption></figure>")
-    body[3:3] = rest  # the first plot comes before the details, and the second after them
-    return (
-        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title}</title><style>{_STYLE}</style>\n" + "\n".join(body) + "\n</html>\n"
-    )
+    return [
+        f"<h2>{escape(axis.title)}</h2>"
+        f"<figure>{plot.svg_of(axis, marks, lines)}<figcaption>{caption}</figcaption></figure>"
+        for axis in _axes(figures)
+    ]
 
 
 def _axes(figures: Figures) -> list[plot.Axis]:
@@ -66,7 +66,7 @@ def _axes(figures: Figures) -> list[plot.Axis]:
     return axes
 
 
-def _html(part: str | summary.Table) -> str:
+def _html(part: summary.Part) -> str:
     if isinstance(part, str):
         return f"<p>{escape(part)}</p>"
     tags = ["th", *["td"] * (len(part) - 1)]

@@ -15,7 +15,7 @@ Data: TypeAlias = dict[str, Any]
 
 
 def with_cascade(service: Data, layout: Layout, cascade: Cascade, max_disagreement: float) -> Data:
-    service = {**service, "spec": _unshared(service["spec"])}
+    service = {**service, "spec": unshared(service["spec"])}
     spec = service["spec"]
     members = [name for stage in cascade.stages for name in stage.runs]
     needed = upstream(layout.steps, [*members, *layout.always], stop=[layout.head.name])
@@ -55,7 +55,7 @@ def with_cascade(service: Data, layout: Layout, cascade: Cascade, max_disagreeme
 
 def with_paths_from(service: Data, old_folder: Path, new_folder: Path) -> Data:
     """For a manifest that is saved in another folder. Both folders are absolute, with no links."""
-    service = {**service, "spec": _unshared(service["spec"])}
+    service = {**service, "spec": unshared(service["spec"])}
     for model in service["spec"].get("models", ()) if old_folder != new_folder else ():
         uri = model.get("uri")
         if uri and "://" not in uri and not Path(uri).expanduser().is_absolute():
@@ -65,11 +65,11 @@ def with_paths_from(service: Data, old_folder: Path, new_folder: Path) -> Data:
     return service
 
 
-def _unshared(value: Any) -> Any:
+def unshared(value: Any) -> Any:
     """A deep copy in which a YAML alias is a value of its own."""
     if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
-    return list(map(_unshared, value)) if isinstance(value, list) else value
+        return {key: unshared(item) for key, item in value.items()}
+    return list(map(unshared, value)) if isinstance(value, list) else value
 
 
 def _idle(layout: Layout, dropped: set[str]) -> set[str]:

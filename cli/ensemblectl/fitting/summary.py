@@ -1,12 +1,13 @@
 """What `fit` found, as tables and sentences for the terminal and the report. All pure."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ensemblectl.fitting.figures import Figures
 
 Table: TypeAlias = list[list[str]]  # its first row is the header
+Part: TypeAlias = str | Table
 
 
 class Measured(NamedTuple):
@@ -14,25 +15,27 @@ class Measured(NamedTuple):
 
     before: float
     after: float
-    uncompiled: float  # after, without the `compile` that `fit` has added
-    compiled: Sequence[str] = ()  # the models that it has added it to
 
 
-def parts_of(figures: Figures, measured: Measured | None) -> Iterator[str | Table]:
+def parts_of(
+    figures: Figures, measured: Measured | None, has_settings: bool, is_lossy: bool
+) -> Iterator[Part]:
+    """Of an ensemble. With a lower precision, the summary of the settings states the bound for both."""
     yield _opening(figures)
     if figures.weights == "fitted":
         yield _weights(figures)
     if figures.cascade == "fitted":
         yield _stages(figures)
-    if measured:
-        yield _comparison(figures, measured)
+    has_same_work = len(figures.stages) == 1 and all(member.is_kept for member in figures.members)
+    # Otherwise the two timings would differ only by chance.
+    is_timed = has_settings or not has_same_work or figures.replaces_cascade
+    if measured and len(table := comparison(measured if is_timed else None, figures)) > 1:
+        yield table
     yield from _about_weights(figures)
-    yield from _about_cascade(figures)
-    if measured and measured.compiled:
-        yield _about_compile(measured)
+    yield from _about_cascade(figures, states_bound=not is_lossy)
 
 
-def as_text(parts: Iterator[str | Table]) -> str:
+def as_text(parts: Iterable[Part]) -> str:
     blocks = (
         textwrap.fill(part, 100, break_on_hyphens=False) if isinstance(part, str) else _aligned(part)
         for part in parts
@@ -67,7 +70,7 @@ def quality(measure: str | None, value: float) -> str:
 def _opening(figures: Figures) -> str:
     repeats = f" ({figures.distinct_rows:,} distinct)" if figures.distinct_rows < figures.rows else ""
     opening = f"Ran {len(figures.members)} members on {figures.rows:,} rows{repeats}."
-    if "fitted" not in (figures.weights, figures.cascade):
+    if not figures.is_changed:
         return opening
     return f"{opening} The figures are from {figures.held_out_rows:,} rows that were held out of the search."
 
@@ -90,18 +93,15 @@ def _stages(figures: Figures) -> Table:
     return table
 
 
-def _comparison(figures: Figures, measured: Measured) -> Table:
-    before, after = figures.before, figures.after
+def comparison(measured: Measured | None, figures: Figures | None = None) -> Table:
     table = [["", "before", "after", ""]]
-    has_same_work = len(figures.stages) == 1 and all(member.is_kept for member in figures.members)
-    # Otherwise the two timings would differ only by chance.
-    if not has_same_work or figures.replaces_cascade or measured.compiled:
+    if measured:
         timings = duration(measured.before), duration(measured.after)
         table.append(["compute a request", *timings, factor(measured.before / measured.after)])
-    if figures.measure and figures.quality_change and None not in (before.quality, after.quality):
+    if figures and figures.measure and figures.quality_change and figures.is_changed:
         scale, unit, form = (100, " points", "+.2f") if figures.measure == "accuracy" else (1, "", "+.3g")
         value, low, high = (format(number * scale, form) for number in figures.quality_change)
-        values = (quality(figures.measure, point.quality or 0) for point in (before, after))
+        values = (quality(figures.measure, point.quality or 0) for point in (figures.before, figures.after))
         table.append([figures.measure, *values, f"{value}{unit} (95%: {low} to {high})"])
     return table
 
@@ -115,10 +115,10 @@ def _about_weights(figures: Figures) -> Iterator[str]:
         yield "To fit the weights and drop members that add nothing, name the right answers with --label."
 
 
-def _about_cascade(figures: Figures) -> Iterator[str]:
+def _about_cascade(figures: Figures, states_bound: bool) -> Iterator[str]:
     bound = percent(figures.max_disagreement)
     has_new_weights = figures.weights == "fitted"
-    if figures.cascade == "fitted":
+    if figures.cascade == "fitted" and states_bound:
         full = "the reweighted ensemble's" if has_new_weights else "the full ensemble's"
         yield (
             f"The top class differs from {full} on {figures.after.disagreement:.2%} of the rows. "
@@ -149,18 +149,11 @@ def _about_cascade(figures: Figures) -> Iterator[str]:
         yield f"The cascade that is there now differs on {figures.before.disagreement:.2%} of the rows."
 
 
-def _about_compile(measured: Measured) -> str:
-    return (
-        f"`compile: true` is set on {', '.join(measured.compiled)}, which keeps their weights in memory "
-        f"twice. Without it (--no-compile), a request takes {duration(measured.uncompiled)}."
-    )
-
-
 def _aligned(table: Sequence[Sequence[str]]) -> str:
     """Columns of numbers are aligned on the right."""
     columns = []
     for index, cells in enumerate(zip(*table, strict=True)):
-        is_text = index in (0, len(table[0]) - 1) or not cells[1][:1].isdigit()
+        is_text = index in (0, len(table[0]) - 1) or not any(cell[:1].isdigit() for cell in cells[1:])
         width = max(map(len, cells))
         columns.append([cell.ljust(width) if is_text else cell.rjust(width) for cell in cells])
     return "\n".join(f"  {'   '.join(row)}".rstrip() for row in zip(*columns, strict=True))

@@ -1,0 +1,38 @@
+"""Measure a manifest under `run --split`, where each replica is a process, with the load of `bench`."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ensemble_runtime.client.event_loop import new_event_loop
+from ensemble_runtime.client.http import Http, HttpRequest
+from ensemble_runtime.errors import ModelError
+from ensemble_runtime.protocol.messages import Request
+from ensemble_runtime.tensors import Tensors
+from ensemblectl.benching import server
+from ensemblectl.benching.load import Generator, on_the_wire
+from ensemblectl.fitting.files import ManifestFile, changed
+from ensemblectl.fitting.rewrite import Data
+
+ROUND_SECONDS = 0.6
+_ROUNDS = 6
+_WARM_UP_ROUNDS = 2
+
+
+def rounds_of(file: ManifestFile, data: Data, requests: Sequence[Tensors], in_flight: int) -> list[float]:
+    """The seconds between answers, in each round. Raises ModelError if any request fails."""
+    name = file.service.metadata.name
+    with tempfile.TemporaryDirectory(prefix="ensemblectl-") as folder:
+        path = Path(folder, "trial.yaml")
+        path.write_bytes(changed(file, data, path).content)
+        with server.running(path, name, split=True) as (url, key):
+            http = Http(url, key, timeout=None, verify=None)
+            wire = [on_the_wire(http, http.pack(name, Request(inputs, {}), {})) for inputs in requests]
+            generator = Generator(http.addressed(HttpRequest("GET", "/"))[0], wire)
+            with asyncio.Runner(loop_factory=new_event_loop) as runner:
+                runner.run(generator.run(in_flight, ROUND_SECONDS * _WARM_UP_ROUNDS))
+                turns = [runner.run(generator.run(in_flight, ROUND_SECONDS)) for _ in range(_ROUNDS)]
+    if error := next((turn.first_error for turn in turns if turn.failed), None):
+        raise ModelError(f"a request got {error}")
+    return [turn.seconds / len(turn.latencies) for turn in turns]
