@@ -28,7 +28,7 @@ from ensemble_runtime.tensors import Array, Tensors
 
 _OUTCOMES = ("agreed", "disagreed", "shed", "failed")
 _TURN_SECONDS = 0.5
-_BUSY_SHARE = 0.7  # above this load, any more work would delay the callers
+BUSY_SHARE = 0.7  # above this load, any more work would delay the callers
 _POLL_SECONDS = 0.01
 _CALL_SECONDS = 60
 # A pass cannot be interrupted, so a caller may have to wait for one. Batches are sized to take this long.
@@ -79,7 +79,7 @@ class Auditor:
             except InvalidError:  # the later stages could not have answered this request
                 self._counts["failed"].inc()
                 continue
-            size = sum(_size_of(array) for tensors in known.values() for array in tensors.values())
+            size = sum(size_of(array) for tensors in known.values() for array in tensors.values())
             self._samples.append(_Sample(_row_of(answers, request, row, self.plan.axis), known, given, size))
             self._bytes += size
         self._counts["shed"].inc(wanted)
@@ -122,7 +122,7 @@ class Auditor:
         loop = asyncio.get_running_loop()
         try:
             while self._samples:
-                if await self._measure_load() > _BUSY_SHARE:
+                if await measure_load(self._models) > BUSY_SHARE:
                     continue
                 until = loop.time() + _TURN_SECONDS
                 left = len(self._samples)
@@ -132,16 +132,6 @@ class Auditor:
                     await self._check([self._samples.popleft() for _ in range(count)])
         finally:
             self._task = None
-
-    async def _measure_load(self) -> float:
-        """For one turn, the share of the time that the event loop is busy, or the models if that is more."""
-        loop = asyncio.get_running_loop()
-        started, computed = loop.time(), time.thread_time()
-        polls, busy = round(_TURN_SECONDS / _POLL_SECONDS), 0
-        for _ in range(polls):
-            await asyncio.sleep(_POLL_SECONDS)
-            busy += not all(model.is_idle for model in self._models)
-        return max((time.thread_time() - computed) / (loop.time() - started), busy / polls)
 
     async def _check(self, samples: list[_Sample]) -> None:
         """Run what these rows lack, one step at a time, and count them."""
@@ -179,6 +169,17 @@ class Auditor:
         return "disagreed" if self.plan.rule.differs(sample.answer, fullest) else "agreed"
 
 
+async def measure_load(models: Sequence[Batcher]) -> float:
+    """For one turn, the share of the time that the event loop is busy, or the models if that is more."""
+    loop = asyncio.get_running_loop()
+    started, computed = loop.time(), time.thread_time()
+    polls, busy = round(_TURN_SECONDS / _POLL_SECONDS), 0
+    for _ in range(polls):
+        await asyncio.sleep(_POLL_SECONDS)
+        busy += not all(model.is_idle for model in models)
+    return max((time.thread_time() - computed) / (loop.time() - started), busy / polls)
+
+
 async def _complete(node: ModelNode | CombineNode, sample: _Sample) -> float:
     """Add this step's result to the sample's. Returns the time that a model spent on it."""
     call = Call(asyncio.get_running_loop().time() + _CALL_SECONDS, BACKGROUND)
@@ -211,5 +212,5 @@ def _row_of(stacked: Array, request: int, row: int, axis: int) -> Array:
     return stacked[request : request + 1].take([row], axis + 1)
 
 
-def _size_of(array: Array) -> int:
+def size_of(array: Array) -> int:
     return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)

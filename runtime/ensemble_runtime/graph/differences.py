@@ -39,31 +39,45 @@ class Rule:
     kind: Kind
     max_error: float = 0.0  # by which a number may move, in its own units
     min_cosine: float = MIN_COSINE  # between two vectors
+    # If given, a number, a float in JSON or a whole vector may also move by this share of its size.
+    # A vector is then held to that and `max_error`, so that its length counts as well as its direction.
+    max_share: float | None = None
 
     def differs(self, one: Array, other: Array) -> bool:
         """Whether any row of the two arrays differs."""
-        if one.shape != other.shape:
-            return True
-        if not one.size:
-            return False
-        if self.kind == "json":
-            values, others = (decode_values(self.tensor.name, each).ravel() for each in (one, other))
-            return not all(map(_is_close, values, others))
-        if self.kind == "exact" or self.tensor.datatype not in FLOATS:
-            return bool((one != other).any())
-        one, other = one.astype(np.float64), other.astype(np.float64)
-        if self.kind == "number":
-            return not np.allclose(one, other, rtol=0, atol=self.max_error, equal_nan=True)
-        if (np.isnan(one) != np.isnan(other)).any():
-            return True
-        if self.kind != "vector" and self._has_other_class(one, other):
-            return True
-        return self.kind != "class" and bool((cosines(one, other) < self.min_cosine).any())
+        return one.shape != other.shape or bool(one.size and self.differences(one, other).any())
 
-    def _has_other_class(self, one: Array, other: Array) -> bool:
+    def differences(self, one: Array, other: Array) -> Array:
+        """For two arrays of one shape, whether each value differs, or each vector along the last axis."""
+        if self.kind == "json":
+            share = JSON_TOLERANCE if self.max_share is None else self.max_share
+            values, others = (decode_values(self.tensor.name, each).ravel() for each in (one, other))
+            return np.array([not _is_close(*pair, share) for pair in zip(values, others, strict=True)])
+        if self.kind == "exact" or self.tensor.datatype not in FLOATS:
+            return np.asarray(one != other)
+        one, other = one.astype(np.float64), other.astype(np.float64)
+        if self.kind == "number" or is_one_number(self.tensor):
+            one, other = one[..., None], other[..., None]
+        found = ((np.isnan(one) != np.isnan(other)) | (np.isposinf(one) != np.isposinf(other))).any(-1)
+        if self.kind in ("class", "class or vector"):
+            found |= self._other_classes(one, other)
+        if self.kind == "number" or (self.kind != "class" and self.max_share is not None):
+            found |= self._far_apart(one, other)
+        elif self.kind != "class":
+            found |= cosines(one, other) < self.min_cosine
+        return np.asarray(found)
+
+    def _other_classes(self, one: Array, other: Array) -> Array:
         if is_one_number(self.tensor):
-            one, other = is_second_class(one, self.tensor), is_second_class(other, self.tensor)
-        return bool(disagreements(one, other).any())
+            one, other = (is_second_class(scores[..., 0], self.tensor) for scores in (one, other))
+        return disagreements(one, other)
+
+    def _far_apart(self, one: Array, other: Array) -> Array:
+        with np.errstate(all="ignore"):
+            is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+            distances = np.linalg.norm(np.where(is_same, 0, one - other), axis=-1)
+            sizes = np.linalg.norm(np.where(np.isfinite(one), one, 0), axis=-1)
+        return np.asarray(~(distances <= np.maximum(self.max_error, (self.max_share or 0) * sizes)))
 
 
 def cosines(one: Array, other: Array) -> Array:
@@ -78,11 +92,13 @@ def is_one_number(tensor: TensorType) -> bool:
     return tensor.datatype in FLOATS and (not has_columns(tensor) or tensor.as_seen().shape[-1] == 1)
 
 
-def _is_close(one: Any, other: Any) -> bool:
+def _is_close(one: Any, other: Any, share: float) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_is_close(one[key], other[key]) for key in one)
+        return one.keys() == other.keys() and all(_is_close(one[key], other[key], share) for key in one)
     if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_is_close, one, other))
+        return len(one) == len(other) and all(
+            _is_close(*pair, share) for pair in zip(one, other, strict=True)
+        )
     if isinstance(one, float) and isinstance(other, float):
-        return abs(one - other) <= JSON_TOLERANCE * max(abs(one), abs(other), 1)
+        return abs(one - other) <= share * max(abs(one), abs(other), 1)
     return bool(one == other)

@@ -35,6 +35,13 @@ def common_scale(method: str, members: Mapping[str, TensorType]) -> Holds | None
     return _mixed(types)
 
 
+def known_scale(tensor: TensorType) -> Holds | None:
+    """`probabilities` or `logits`, where the evidence is strong."""
+    if _for_probabilities(tensor) == _STRONG:
+        return "probabilities"
+    return "logits" if _for_logits(tensor) == _STRONG else None
+
+
 def check_threshold(reference: str, tensor: TensorType, bound: float) -> None:
     """A bound between 0 and 1 on the best of several classes is a confidence, which logits do not give."""
     has_classes = len(tensor.shape) > 1 and tensor.shape[-1] != 1

@@ -38,6 +38,7 @@ class Discovery:
         self._service = service
         self._link = link
         self._keys = keys
+        self.refuses_keys = False  # the last replica to answer a dial accepted none of this router's
         self._changed = changed
         self._warnings: set[str] = set()
         self._workers: dict[tuple[str, int], int] = {}  # how many each pod has said that it has
@@ -126,6 +127,7 @@ class Discovery:
                 continue
             except UnavailableError as error:
                 return self._failures.add(upgrade.address(host, port), str(error))
+        self.refuses_keys = True
         return self._warn_once(f"{upgrade.address(host, port)} accepts none of this router's keys")
 
     async def _run_link(self, host: str, port: int, headers: dict[str, str]) -> None:
@@ -136,6 +138,7 @@ class Discovery:
         def handshake(message: frames.Message, data: memoryview) -> None:
             nonlocal replica
             if isinstance(message, frames.Hello):
+                self.refuses_keys = False
                 self._check(message)
                 replica = Replica(channel, address)
                 channel.receive = replica.receive

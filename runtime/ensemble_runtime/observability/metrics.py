@@ -42,6 +42,24 @@ WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been 
 
 ARTIFACT = Gauge("ensemble_artifact_info", "The digest of a model's artifact.", ["model", "sha256", "commit"])
 
+# In a serving router, during a canary. `role` is `serving` or `candidate`.
+CANARY_PERCENT = Gauge("ensemble_canary_percent", "The step's `shadow` or `weight`.", ["mode"])
+CANARY_REQUESTS = Counter(
+    "ensemble_canary_requests_total", "Requests and copies, by revision.", ["role", "outcome"]
+)
+CANARY_SECONDS = _duration("canary", "Time of an answer inside its revision's router.", "role")
+CANARY_COMPARED = Counter("ensemble_canary_compared_total", "Copies that both answered.", ["model"])
+CANARY_DISAGREED = Counter(
+    "ensemble_canary_disagreed_total", "Compared copies, each by the share of it that disagrees.", ["model"]
+)
+CANARY_SHED = Counter("ensemble_canary_shed_total", "Copies dropped because of load.", ["model"])
+CANARY_UNSENT = Counter(
+    "ensemble_canary_unsent_total", "Requests and copies that the candidate could not be sent.", ["model"]
+)
+CANARY_FALLBACKS = Counter(
+    "ensemble_canary_fallbacks_total", "Requests answered in the candidate's place.", ["model"]
+)
+
 # At each queue. A remote step's has the `model` label `remote/<step>`.
 QUEUE_SECONDS = _duration("queue", "How long the oldest rows of each batch waited.", "model")
 QUEUED_ROWS = Gauge("ensemble_queued_rows", "Rows waiting for a pass.", ["model"])

@@ -41,6 +41,7 @@ from ensemble_runtime.tensors import Tensors, is_long
 
 # Called once, unless the caller leaves first, with an error or a response and the request's place in it.
 Reply: TypeAlias = Callable[[GroupResponse | ServingError, int], None]
+Finish: TypeAlias = Callable[[Run[Any], Tensors | ServingError], None]
 
 C = TypeVar("C", bound=Codec[Any])
 
@@ -62,7 +63,7 @@ class Pending(Caller):
 
 
 @dataclass(slots=True)
-class _Group:
+class Group:
     options: Options
     rows_each: int
     capacity: int  # in requests
@@ -98,7 +99,7 @@ class Endpoint:
         self._layouts = rows.Layouts(self.signature)
         self._route = lru_cache(256)(partial(route_of, plan))
         self._codecs: dict[type, Any] = {}
-        self._groups: dict[Hashable, _Group] = {}  # those that have not started, oldest first
+        self._groups: dict[Hashable, Group] = {}  # those that have not started, oldest first
         self._arrivals = 0
         self._is_gathering = False
         self._linger = Linger()
@@ -215,7 +216,7 @@ class Endpoint:
             self._start(group)
         return caller
 
-    def _open(self, inputs: Tensors, options: Options, emit: Emit | None) -> _Group:
+    def _open(self, inputs: Tensors, options: Options, emit: Emit | None) -> Group:
         rows_each = self._layouts.of(inputs).rows  # which checks the shapes, for all that join
         if options.explain and not self.explains:
             raise InvalidError(NOT_ALLOWED)
@@ -224,7 +225,7 @@ class Endpoint:
             max(self.max_rows, _GROUP_ROWS) // max(rows_each, 1), limits.GROUP_BYTES // max(size, 1)
         )
         capacity = 1 if emit or options.explain else max(fitting, 1)
-        return _Group(options, rows_each, capacity, self._arrivals, [], emit)
+        return Group(options, rows_each, capacity, self._arrivals, [], emit)
 
     def _gather(self, seen: int, quiet_turns: int = 0) -> None:
         """Let the loop read more requests, until a turn brings none or a full group's worth has come."""
@@ -240,11 +241,9 @@ class Endpoint:
         for group in groups.values():
             self._start(group)
 
-    def _start(self, group: _Group) -> None:
-        route = self._route(group.options.outputs)
-        callers = self._admitted(
-            group, route, [caller for caller in group.callers if caller.inputs is not None]
-        )
+    def _start(self, group: Group) -> None:
+        waiting = [caller for caller in group.callers if caller.inputs is not None]
+        callers = self._admitted(group, self._route(group.options.outputs), waiting)
         if not callers:
             return
         each = [caller.inputs for caller in callers if caller.inputs is not None]
@@ -256,17 +255,21 @@ class Endpoint:
             inputs = rows.stack((), each[0], 1)
         else:
             inputs = {name: rows.stack_arrays([own[name] for own in each]) for name in each[0]}
+        self._run(group, callers, inputs, self._finish)
+
+    def _run(self, group: Group, callers: list[Pending], inputs: Tensors, finish: Finish) -> None:
         classify, emit = None, group.emit
         if group.options.classes:
             types = {tensor.name: tensor for tensor in self.signature.outputs}
             classify = partial(top_classes, [(types[name], count) for name, count in group.options.classes])
             emit = emit and partial(_emit_classified, emit, classify)
-        job = Job(route, tuple(inputs), group.options.priority, self._finish, classify, emit)
+        route = self._route(group.options.outputs)
+        job = Job(route, tuple(inputs), group.options.priority, finish, classify, emit)
         room = group.options.explain
         run = ExplainedRun(job, callers, self.plan, room) if room else Run(job, callers)
         run.start(inputs)
 
-    def _admitted(self, group: _Group, route: Route, callers: list[Pending]) -> list[Pending]:
+    def _admitted(self, group: Group, route: Route, callers: list[Pending]) -> list[Pending]:
         """Refuse those that a queue further on would refuse, before any model has worked for them."""
         for step, batcher, same_rows, step_seconds in route.queues:
             if not callers or not group.rows_each:

@@ -14,6 +14,8 @@ from ensemble_runtime.batching.policy import Policy
 from ensemble_runtime.batching.sizes import limited
 from ensemble_runtime.batching.waking import WakingBatcher
 from ensemble_runtime.batching.whole_requests import WholeRequestBatcher
+from ensemble_runtime.canary.host import CandidateGraph
+from ensemble_runtime.canary.splitter import Splitter
 from ensemble_runtime.errors import LoadError, NotFoundError, UnavailableError, listed
 from ensemble_runtime.graph.plan import plan_graph
 from ensemble_runtime.graph.remote import reach
@@ -27,6 +29,7 @@ from ensemble_runtime.protocol.rest import VERSION
 from ensemble_runtime.requests.admission import Admission
 from ensemble_runtime.requests.endpoint import Endpoint
 from ensemble_runtime.requests.keys import Keys
+from ensemble_runtime.servable import Servable
 from ensemble_runtime.server import demand
 from ensemble_runtime.server.gate import until_admitted
 from ensemble_runtime.server.workers import Workers
@@ -59,7 +62,8 @@ class Pod:
         self.aliases = spec.aliases if spec else {}
         self.admission = Admission(self.keys, self.names, self.aliases)
         self.endpoints: dict[str, Endpoint] = {}
-        self.link_server: LinkServer | Workers | None = None  # a model pod's end of the links
+        self.splitter = Splitter(config, self.endpoints, self.keys, self.timeout)
+        self.link_server: LinkServer | Workers | None = None  # in a model pod, or a canary's candidate
         self.notes: dict[str, str] = {}  # why each of these models is not batched, though it might have been
         self.pools: list[Pool] = []
         self.sleeps: list[Sleep] = []  # one for each pool
@@ -165,6 +169,7 @@ class Pod:
     async def _await_admission(self, folder: Path) -> None:
         await until_admitted(folder, self.config.revision)
         self.admitted.set()
+        await self.splitter.run(folder)
 
     async def _load(self) -> None:
         config = self.config
@@ -201,10 +206,19 @@ class Pod:
                 for name, runner in runners.items()
             }
             hello = frames.Hello(LINK_PROTOCOL, config.service, config.revision, offers, self.notes)
-            grace = LOCAL_KEY_GRACE_SECONDS if config.local else KEY_GRACE_SECONDS
-            self.link_server = LinkServer(
-                hello, self._models, self.admission, self.keys, key_grace_seconds=grace
-            )
+            self._take_links(hello, self._models)
+
+    def _take_links(self, hello: frames.Hello, models: Mapping[str, Servable]) -> None:
+        grace = LOCAL_KEY_GRACE_SECONDS if self.config.local else KEY_GRACE_SECONDS
+        self.link_server = LinkServer(hello, models, self.admission, self.keys, key_grace_seconds=grace)
+
+    def _stand_as_candidate(self) -> None:
+        """Until it is admitted, a router that knows its whole signature takes a canary's share over links."""
+        is_whole = all(endpoint.plan.whole for endpoint in self.endpoints.values())
+        if is_whole and not (self.admitted.is_set() or self.link_server):
+            graph = CandidateGraph(self.config, self.endpoints, self.timeout)
+            hello = graph.hello()
+            self._take_links(hello, dict.fromkeys(hello.offers, graph))
 
     async def _reach(self, session: aiohttp.ClientSession, step: Step) -> None:
         assert step.remote
@@ -242,6 +256,7 @@ class Pod:
             metrics.WHOLE.labels(self.config.service).set(models.keys() >= batching.keys())
         if self.endpoints.keys() >= set(self.names):
             self.started.set()
+            self._stand_as_candidate()
 
     def _publish(
         self, name: str, steps: list[Step], outputs: Mapping[str, str], models: Mapping[str, Batcher]

@@ -29,15 +29,16 @@ Side effects
 
 Comparison
     - Class scores agree if the top class is the same. They are floats with `labels` or an `activation`,
-      those known to be logits or probabilities, and rows that sum to one. A lone probability agrees if it is
-      on the same side of 0.5.
+      those known or named to be logits or probabilities, and rows that sum to one. A lone probability agrees
+      if it is on the same side of 0.5, unless it is named `score`, as a reranker's is.
     - Integers, booleans and strings must be equal.
     - Other floats agree if they are within `tolerance` times the size of the serving revision's value, or
       of its typical value if that is larger. A vector, such as an embedding, is compared whole, by length of
       the difference; 0.1 is a cosine of 0.995 between unit vectors.
-    - JSON must be equal, except that its floats have the same tolerance.
-    - Another shape disagrees, and so does a NaN or an infinity that only one revision gives.
-    A request counts as the share of its rows that disagree, in the output where that share is largest.
+    - JSON must be equal, except that a float may move by `tolerance` times its size, or times 1 if larger.
+    - Another shape disagrees, and so does a NaN or +inf that only one revision gives.
+    A request counts as the share of its rows that disagree, in the output where that share is largest. Where
+    a row has several classes, numbers or vectors, such as one for each token, each counts by itself.
 
 A request that waits for one of the candidate's own models to wake would count against it, so the operator
 keeps those awake during a canary.

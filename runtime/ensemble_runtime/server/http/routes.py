@@ -29,6 +29,7 @@ from ensemble_runtime.server.metadata import describe, scrape
 from ensemble_runtime.server.metadata.statistics import statistics
 from ensemble_runtime.server.pod import Pod
 from ensemble_runtime.spec.sleep import DEMAND_PATH, LONGEST_WAIT_SECONDS, OFFER_BYTES, OFFER_PATH
+from ensemble_runtime.spec.split import EVIDENCE_PATH
 
 Reply: TypeAlias = Awaitable[web.StreamResponse]
 
@@ -99,6 +100,7 @@ class _Routes:
         self._open = dict(self._monitoring)
         if pod.config.sleep:
             self._monitoring |= {DEMAND_PATH: self._demand, OFFER_PATH: self._offer}
+        self._monitoring[EVIDENCE_PATH] = self._evidence
         self._guarded: dict[str, Callable[[web.BaseRequest], Reply]] = {
             "/v2": self._server_metadata,
             "/v1/models": self._v1_models,
@@ -220,6 +222,11 @@ class _Routes:
                 return web.Response(body=offer, content_type="text/plain")
         return json_response({"error": "there is no offer to store for that pod"}, 404)
 
+    async def _evidence(self, _: web.BaseRequest) -> web.StreamResponse:
+        if step := self._pod.splitter.step:
+            return web.Response(text=step.evidence().dumps(), content_type="application/json")
+        return json_response({"error": "this pod splits no traffic with a canary"}, 404)
+
     async def _server_metadata(self, _: web.BaseRequest) -> web.StreamResponse:
         return json_response(describe.server_metadata())
 
@@ -230,7 +237,8 @@ class _Routes:
         return json_response(openapi.document(self._pod))
 
     async def _link(self, request: web.BaseRequest) -> web.StreamResponse:
-        if self._pod.link_server is None:
+        # A router takes links only as a candidate. Once it is admitted, any caller may reach this port.
+        if self._pod.link_server is None or (self._pod.config.spec and self._pod.admitted.is_set()):
             raise UnavailableError("this pod has no loaded model to link to")
         return await self._pod.link_server.serve(request)
 

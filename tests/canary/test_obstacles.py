@@ -1,0 +1,76 @@
+"""Side effects, another signature and other keys each keep requests from the candidate, and say so."""
+
+import numpy as np
+import pytest
+
+from ensemble_runtime.errors import ModelError, UnauthorizedError
+from ensemble_runtime.spec.parse import parse_service
+from ensemble_runtime.spec.placement import pods_of
+from ensemble_runtime.tensors import strings
+from tests.canary.conftest import logged
+from tests.serving import python_model, service
+
+KEY = {"Authorization": "Bearer sesame"}
+
+
+@pytest.fixture(scope="module")
+def unbatched(cluster):
+    """The serving router, a candidate, and one whose model has no side effects. All demand the same key."""
+    specs = [logged("serving"), logged("candidate"), logged("candidate", sideEffects=False)]
+    routers = [cluster.router(spec, admitted=not at, keys="sesame") for at, spec in enumerate(specs)]
+    return [router.wait() for router in routers]
+
+
+def call(router, first, file, headers=KEY):
+    return router.call({"x": np.float32([[first, 0]]), "file": strings([str(file)], [1])}, headers=headers)
+
+
+def test_a_model_without_batch_is_called_exactly_once(unbatched, tmp_path):
+    serving, candidate, _ = unbatched
+    seen = serving.split(candidate, "side-effects", shadow=100)
+    assert "'m'" in seen.message and "sideEffects: false" in seen.message
+    call(serving, 1, tmp_path / "copied")
+    assert serving.evidence().unsent == 1
+    serving.split(candidate, weight=100)
+    call(serving, 1, tmp_path / "answered")
+    with pytest.raises(ModelError):
+        call(serving, -3, tmp_path / "failed")
+    calls = [(tmp_path / name).read_text().split() for name in ("copied", "answered", "failed")]
+    assert calls == [["serving"], ["candidate"], ["candidate"]]
+    assert serving.evidence().candidate.errors == 1
+
+
+def test_one_that_has_no_side_effects_is_copied_and_tried_again(unbatched, tmp_path):
+    serving, _, candidate = unbatched
+    serving.split(candidate, shadow=100)
+    call(serving, 1, tmp_path / "copied")
+    assert not serving.until(lambda seen: seen.compared).disagreed
+    serving.split(candidate, weight=100)
+    call(serving, -3, tmp_path / "failed")
+    assert (tmp_path / "copied").read_text().split() == ["serving", "candidate"]
+    assert (tmp_path / "failed").read_text().split() == ["candidate", "serving"]
+    with pytest.raises(UnauthorizedError):
+        call(serving, 1, tmp_path / "refused", headers={})
+
+
+def test_saying_so_reloads_no_model():
+    def revisions(**fields):
+        models = [python_model("m", "predict = lambda x: x", **fields)]
+        return [pod.revision for pod in pods_of(parse_service(service({"models": models})))]
+
+    (model, router), (same_model, other_router) = revisions(), revisions(sideEffects=False)
+    assert model == same_model and router != other_router
+
+
+def test_a_candidate_with_another_signature_gets_nothing(unbatched, pair, tmp_path):
+    serving = unbatched[0]
+    seen = serving.split(pair[1], "signature", weight=100)
+    assert seen.message == "output 'y' of 'test' is FP32 [1, 2], and FP32 [-1, 2] in the candidate"
+    assert call(serving, 1, tmp_path / "calls").parameters["revision"] == serving.revision
+    assert serving.evidence().unsent == 1
+
+
+def test_a_candidate_that_demands_other_keys_gets_nothing(unbatched, pair):
+    serving = pair[0]
+    serving.split(unbatched[1], "keys", weight=100)
+    assert serving.row(1).parameters["revision"] == serving.revision
