@@ -21,9 +21,12 @@ class Load:
     protocol: Literal["json", "binary", "grpc"] = "json"
     header: Literal["x-request-id", "traceparent"] | None = None  # with a new value in every request
     failing_members: int = 0  # how many members' models raise on every hundredth request
+    pause_ms: int = 0  # of each connection between requests, for a load that leaves the server time to spare
+    weight: int = 0  # a canary's percentages, for a side with `canary`
+    shadow: int = 0
 
     def plain(self) -> "Load":
-        return Load(self.connections, self.protocol)
+        return Load(self.connections, self.protocol, pause_ms=self.pause_ms)
 
 
 def write_http(file: Path, port: int, path: str, headers: dict[str, str], body: bytes) -> None:
@@ -41,6 +44,7 @@ def wrk(port: int, folder: Path, count: int, load: Load, seconds: int) -> Sample
     command = ["wrk", "-t1", f"-c{load.connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
     command += [f"http://127.0.0.1:{port}", "--", f"{folder}/", str(count)]
     command += [load.header or "none", "bad" if load.failing_members else "none", str(random.getrandbits(31))]
+    command.append(str(load.pause_ms))
     sample: Sample = json.loads(_run(command, seconds).splitlines()[-1])
     # wrk cannot pair a reply with its request, so failures are matched to bad requests by their number.
     # Up to one bad request a connection was still in flight at the end.

@@ -62,6 +62,12 @@ class Result:
             traced = self.ours[-1]["traced_share"]
             met = met and traced > sampling / 2  # spans that were never made or sent cost nothing
             notes.append(f"{traced:.2%} traced")
+        if row.load.weight or row.load.shadow:
+            notes.append(f"the candidate got {_median(self.ours, 'candidate_share'):.1%}")
+        if row.load.pause_ms:
+            notes.append(
+                f"medians {_median(self.ours, 'p50_ms'):.2f} / {_median(self.theirs, 'p50_ms'):.2f} ms"
+            )
         if (other := max(sample.get("other_cores", 0) for sample in self.ours + self.theirs)) > 0.2:
             notes.append(f"other work took {other:.1f} cores")
         return "; ".join(["MISS" if not met else "met" if row.target else "-", *notes])

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.harness import calls, wire, workloads
+from benchmarks.harness import calls, canary, wire, workloads
 from benchmarks.harness.collector import Collector
 from benchmarks.harness.load import Load, Sample, h2load, write_grpc, write_http, wrk
 from benchmarks.harness.table import Side
@@ -109,6 +109,8 @@ class Server:
 
     def measure(self, load: Load, seconds: int) -> Sample:
         self.prepare(load)
+        if "canary" in self.settings:
+            canary.begin(load, self.port, self._scratch)
         if load not in self._rates:
             self._rates[load] = self._generate(load, 1)["rps"]
             self._drain()
@@ -126,6 +128,8 @@ class Server:
             raise BenchError(f"{self.name} answered nothing under load; see {self._log}")
         if self._collector:  # since the server started, because spans are sent up to 5 s late
             sample["traced_share"] = len(self._collector.traces) / self._sent
+        if "canary" in self.settings:
+            sample.update(canary.figures(self.port))
         return sample
 
     def endpoint(self, load: Load) -> tuple[str, wire.Codec]:

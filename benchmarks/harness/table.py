@@ -63,6 +63,7 @@ _TEXT, _TILES = Side("ours", "text", "composed"), Side("ours", "tiles", "compose
 _TRACED = Side("ours", "tabular", "composed", {"sampling": 0.01})
 _TREES = Side("ours", "trees", "single")
 _PREDICT: Config = {"route": "predict"}
+_CANARY = Side("ours", "tabular", "composed", {"canary": True})
 _FRAGILE = Side("ours", "fragile", "composed")
 
 # Adjacent rows with the same load on our side share its runs. A server runs from its first row to its last.
@@ -113,6 +114,12 @@ ROWS = [
     Row("features-bad-all-members", _FRAGILE, SPLIT, 0.7, Load(failing_members=3)),
     Row("features-unbatched-step", Side("ours", "clipped", "composed"), SPLIT, 0.4),
     Row("features-grpc", SPLIT, Side("grpcio", "tabular", "empty"), 0.75, Load(protocol="grpc")),
+    # What a canary costs, against the same processes with no split.
+    Row("canary-off", _CANARY, SPLIT, 0.95),
+    Row("canary-10", _CANARY, _CANARY, 0.7, Load(weight=10)),
+    Row("canary-50", _CANARY, _CANARY, None, Load(weight=50)),
+    Row("canary-shadow", _CANARY, _CANARY, 0.7, Load(shadow=100)),
+    Row("canary-shadow-paced", _CANARY, _CANARY, None, Load(connections=8, pause_ms=20, shadow=100)),
 ]
 
 ROUTER_MB, ROUTER_READY_SECONDS = 120, 1

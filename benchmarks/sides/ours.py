@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.harness import wire, workloads
+from benchmarks.harness import canary, wire, workloads
 from benchmarks.sides import ROOT, STATE, BenchError, Config, Launch, Tuned
 
 # All that is tuned. `router` is spec.router; the rest goes into each torch model's entry. There are
@@ -27,8 +27,8 @@ TUNED: Tuned = {
 }
 # The settings that are not a model's. `sampling` is the share of requests to trace, `checkout` another copy
 # of the project to run, and `site` a folder with a `sitecustomize.py` for every process. `route: predict`
-# sends records in place of tensors.
-_OTHER_SETTINGS = ("workload", "form", "port", "router", "sampling", "checkout", "site", "route")
+# sends records in place of tensors, and `canary` starts a second revision beside the first.
+_OTHER_SETTINGS = ("workload", "form", "port", "router", "sampling", "checkout", "site", "route", "canary")
 
 
 def manifest(config: Config, work: workloads.Workload) -> Config:
@@ -89,6 +89,8 @@ def launch(config: Config, work: workloads.Workload, scratch: Path) -> Launch:
     command += ["--port", str(config["port"]), "--grpc-port", str(config["port"] + 1)]
     if config["form"] == "composed" or config.get("router", {}).get("replicas", 1) > 1:
         command.append("--split")
+    if "canary" in config:
+        command = canary.command(manifest(config, work), config["port"], scratch)
     # The virtual environment may have another checkout installed.
     checkout = Path(config.get("checkout", ROOT))
     if not (checkout / "runtime/ensemble_runtime").is_dir():

@@ -49,6 +49,7 @@ async function refresh() {
   $("main").hidden = false;
   // In a rollout, the two answers may be of different revisions.
   drawGraph(service, changed() ? null : live.boxes);
+  drawCanary(live.canary, live.revision);
   showStatus(live.health, live.health === "ok" ? "serving" : live.health, live.causes);
 }
 
@@ -68,6 +69,7 @@ async function watch() {
     const cause = error instanceof TypeError ? "the router cannot be reached" : error.message;
     showStatus("down", "not answering", [error.name === "TimeoutError" ? silence : cause]);
     if (service) drawGraph(service, null);
+    drawCanary(null);
   }
   setTimeout(watch, 1000);
 }

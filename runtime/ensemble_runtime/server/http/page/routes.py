@@ -13,6 +13,7 @@ import orjson
 from aiohttp import web
 
 from ensemble_runtime.protocol.explanations import EXPLAIN
+from ensemble_runtime.server.http.page.canary import canary_figures
 from ensemble_runtime.server.http.page.example import example_record
 from ensemble_runtime.server.http.page.inputs import field_of
 from ensemble_runtime.server.http.page.layout import cards_of
@@ -24,8 +25,8 @@ from ensemble_runtime.spec.service import Spec
 Routes: TypeAlias = dict[str, Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]]
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-_STYLES = ("page", "graph", "form", "answer")
-_SCRIPTS = ("dom", "arrows", "graph", "pixels", "field", "curl", "answer", "form", "page")
+_STYLES = ("page", "graph", "canary", "form", "answer")
+_SCRIPTS = ("dom", "arrows", "graph", "canary", "pixels", "field", "curl", "answer", "form", "page")
 
 
 class Page:
@@ -70,7 +71,8 @@ class Page:
         }
 
     async def _figures(self, _: web.BaseRequest) -> web.StreamResponse:
-        return _json(await self._live.now() | self._state())
+        canary = canary_figures(self._pod.splitter.step)
+        return _json(await self._live.now() | self._state() | {"canary": canary})
 
     def _state(self) -> dict[str, Any]:
         """When this changes, the page asks for the service again."""
