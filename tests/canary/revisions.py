@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -80,8 +81,9 @@ class Router(Served):
 class Cluster(contextlib.ExitStack):
     """A model pod that two revisions have in common is started once."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, env=None):
         super().__init__()
+        self._env = os.environ | (env or {})
         self._folder = folder
         self._ports = {}  # of the model pods, by revision
         self._numbers = itertools.count()
@@ -115,7 +117,7 @@ class Cluster(contextlib.ExitStack):
         (folder / "pod.json").write_text(config.dumps())
         with (folder / "log").open("w") as log:
             command = [sys.executable, "-m", "ensemble_runtime.server", folder / "pod.json"]
-            process = self.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
+            process = self.enter_context(subprocess.Popen(command, stdout=log, stderr=log, env=self._env))
         self.callback(_check_log, folder / "log")
         self.callback(process.kill)
         return process, config, folder

@@ -10,6 +10,7 @@ import tritonclient.grpc as triton
 from ensemble_runtime.canary.share import Share
 from ensemble_runtime.errors import InvalidError, ModelError
 from tests.canary.conftest import CANDIDATE, spec
+from tests.observing.load import paused
 from tests.serving import eventually
 
 
@@ -139,6 +140,16 @@ def test_a_hang_counts_even_if_the_caller_leaves_first(pair):
         for _ in range(100):
             serving.http.post(f"{serving.url}/predict", json={"x": [-4, 0]}, timeout=0.6)
     assert serving.until(lambda seen: seen.candidate.errors).last_error == "deadline"
+
+
+def test_a_frozen_candidate_fails_no_caller_and_soon_gets_nothing(pair):
+    serving, candidate = pair
+    serving.split(candidate, weight=100)
+    with paused(candidate.process.pid):
+        assert revision(serving.row(1, parameters={"timeout": 1_000_000})) == serving.revision
+        assert serving.until(lambda seen: seen.obstacle == "unreachable").candidate.errors == 1
+    serving.until(lambda seen: not seen.obstacle)
+    assert revision(serving.row(1)) == candidate.revision
 
 
 def test_a_candidate_that_dies_with_a_request_fails_no_caller(cluster, pair):

@@ -26,15 +26,15 @@ _COUNTERS = {
 class Side:
     """One revision's requests."""
 
-    def __init__(self, role: str) -> None:
+    def __init__(self, name: str) -> None:
         self.requests = 0
         self.errors = 0
         self.last_error = ""
         self.longest = 0.0  # of its recent answers, in seconds
         self.latencies = Series(LATENCY_BOUNDS)
-        self._seconds = metrics.CANARY_SECONDS.labels(role)
-        self._ok = metrics.CANARY_REQUESTS.labels(role, "ok")
-        self._failed = metrics.CANARY_REQUESTS.labels(role, "error")
+        self._seconds = metrics.CANARY_SECONDS.labels(name)
+        self._ok = metrics.CANARY_REQUESTS.labels(name, "ok")
+        self._failed = metrics.CANARY_REQUESTS.labels(name, "error")
 
     def add(self, outcome: Outcome, is_timed: bool = True) -> None:
         count = len(outcome.places)

@@ -57,7 +57,7 @@ class Shadow:
         now = self._loop.time()
         is_probe = now >= self._probe_at and not self._tasks
         must_wait = self._is_busy or now >= self._probe_at + _LATE_PROBE_SECONDS
-        if not is_probe and (must_wait or self._requests >= limits.SHADOWED_REQUESTS):
+        if not is_probe and (must_wait or self._requests + count > limits.SHADOWED_REQUESTS):
             self._record.count("shed", count)
             return
         work = work.select(served.places)
@@ -65,33 +65,45 @@ class Shadow:
         if not is_probe and self._bytes + size > limits.SHADOWED_BYTES:
             self._record.count("shed", count)
             return
-        allowed = max(self._step.patience, _LEAST_SECONDS)
-        timeout = min(work.timeout, Timeout(allowed, "a copy's time"))
-        options = work.options if is_probe else work.options._replace(priority=BACKGROUND)
-        sent = self._step.candidate.send(
-            work._replace(options=options, timeout=timeout, deadline=now + timeout.seconds)
-        )
         self._requests += count
         self._bytes += size
         if is_probe:
             self._probe_at = math.inf
-        classified = [name for name, _ in options.classes]
+        else:
+            work = work._replace(options=work.options._replace(priority=BACKGROUND))
+        timeout = min(work.timeout, Timeout(max(self._step.patience, _LEAST_SECONDS), "a copy's time"))
+        work = work._replace(timeout=timeout, deadline=now + timeout.seconds)
+        sent = self._step.candidate.send(work)
 
-        async def follow() -> None:
-            try:
-                for outcome in await _within(timeout.seconds, sent, count):
-                    if self._count(outcome, is_probe):
-                        await self._compare(served, outcome, comparison, classified)
-            finally:
-                self._requests -= count
-                self._bytes -= size
-                if is_probe:
-                    self._probe_at = self._loop.time() + max(_PAUSE_FACTOR * served.seconds, _LEAST_PAUSE)
+        def forget(task: asyncio.Task[None]) -> None:
+            sent.cancel()
+            self._tasks.discard(task)
+            self._requests -= count
+            self._bytes -= size
+            if is_probe:
+                self._probe_at = self._loop.time() + max(_PAUSE_FACTOR * served.seconds, _LEAST_PAUSE)
 
-        task = self._loop.create_task(follow())
+        task = self._loop.create_task(self._follow(work, sent, served, comparison, is_probe))
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: sent.cancel())
+        task.add_done_callback(forget)
+
+    async def _follow(
+        self,
+        work: Work,
+        sent: asyncio.Future[list[Outcome]],
+        served: Outcome,
+        comparison: Comparison,
+        is_probe: bool,
+    ) -> None:
+        try:
+            async with asyncio.timeout_at(work.deadline):
+                outcomes = await sent
+        except TimeoutError:
+            outcomes = [Outcome(range(work.requests), DeadlineError("the copy was not answered in time"))]
+        classified = [name for name, _ in work.options.classes]
+        for outcome in outcomes:
+            if self._count(outcome, is_probe):
+                await self._compare(served, outcome, comparison, classified)
 
     def _count(self, outcome: Outcome, is_probe: bool) -> bool:
         """Returns whether it has a whole answer to compare."""
@@ -121,14 +133,6 @@ class Shadow:
             disagreed = comparison.disagreed(ours, theirs, classified)
         self._record.count("compared", len(copied.places))
         self._record.count("disagreed", disagreed)
-
-
-async def _within(seconds: float, sent: asyncio.Future[list[Outcome]], requests: int) -> list[Outcome]:
-    try:
-        async with asyncio.timeout(seconds):
-            return await sent
-    except TimeoutError:
-        return [Outcome(range(requests), DeadlineError("the copy was not answered in time"))]
 
 
 def _size(tensors: Tensors) -> int:

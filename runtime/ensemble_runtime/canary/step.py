@@ -53,8 +53,11 @@ class CanaryStep:
 
     @property
     def patience(self) -> float:
-        """The seconds after which the candidate may have hung."""
-        return max(2 * self.slowest_allowed, _LEAST_PATIENCE)
+        """The seconds after which the candidate may have hung.
+
+        Its own answers count too, because at `weight: 100` the serving revision gives none to go by.
+        """
+        return max(2 * self.slowest_allowed, 2 * self.record.candidate.longest, _LEAST_PATIENCE)
 
     def evidence(self) -> Evidence:
         return self.record.evidence(self.split, self.slack, *self._obstacle())

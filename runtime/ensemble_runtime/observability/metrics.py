@@ -42,12 +42,12 @@ WHOLE = Gauge("ensemble_graph_whole", "1 once every model of the graph has been 
 
 ARTIFACT = Gauge("ensemble_artifact_info", "The digest of a model's artifact.", ["model", "sha256", "commit"])
 
-# In a serving router, during a canary. `role` is `serving` or `candidate`.
+# In a serving router, during a canary. `side` is `serving` or `candidate`.
 CANARY_PERCENT = Gauge("ensemble_canary_percent", "The step's `shadow` or `weight`.", ["mode"])
 CANARY_REQUESTS = Counter(
-    "ensemble_canary_requests_total", "Requests and copies, by revision.", ["role", "outcome"]
+    "ensemble_canary_requests_total", "Requests and copies, by revision.", ["side", "outcome"]
 )
-CANARY_SECONDS = _duration("canary", "Time of an answer inside its revision's router.", "role")
+CANARY_SECONDS = _duration("canary", "Time of an answer inside its revision's router.", "side")
 CANARY_COMPARED = Counter("ensemble_canary_compared_total", "Copies that both answered.", ["model"])
 CANARY_DISAGREED = Counter(
     "ensemble_canary_disagreed_total", "Compared copies, each by the share of it that disagrees.", ["model"]

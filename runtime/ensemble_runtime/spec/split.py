@@ -57,8 +57,8 @@ LATENCY_BOUNDS = tuple(0.0001 * 2 ** (index / 4) for index in range(97))
 
 # For dashboards, the serving routers also export these, which do not start again at each step:
 #   ensemble_canary_percent{mode="shadow"|"weight"}
-#   ensemble_canary_requests_total{role="serving"|"candidate", outcome="ok"|"error"}
-#   ensemble_canary_duration_seconds{role}, a histogram
+#   ensemble_canary_requests_total{side="serving"|"candidate", outcome="ok"|"error"}
+#   ensemble_canary_duration_seconds{side}, a histogram
 #   ensemble_canary_compared_total, ensemble_canary_disagreed_total
 #   ensemble_canary_shed_total, ensemble_canary_unsent_total, ensemble_canary_fallbacks_total
 # `ensemble_requests_total` counts each request once, at the serving router, as its caller saw it.
