@@ -251,7 +251,7 @@ def test_a_cascade_costs_what_its_rows_reach_and_every_member_runs_once_on_every
     good, fair, _ = record.members
     np.testing.assert_array_equal(good.outputs, SCORES["good"])
     assert good.steps == {"prepare", "good"}
-    assert (record.step, record.weights) == ("full", {"good": 3, "fair": 0, "noise": 1})
+    assert record.weights == {"good": 3, "fair": 0, "noise": 1}
     np.testing.assert_allclose(fair.others, (3 * SCORES["good"] + SCORES["noise"]) / 4)
     np.testing.assert_allclose(fair.others, record.combined(record.weights))
     unsure, cost = SCORES["fair"].max(1) < 0.7, record.costs

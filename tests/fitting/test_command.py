@@ -346,7 +346,7 @@ def test_a_missing_gpu_is_mentioned_once(monkeypatch, caplog):
 def test_timings_get_no_more_digits_than_they_have():
     ratios = {0.5: "about 2x more", 0.98: "about the same", 1.26: "about 1.3x less", 4.8: "about 5x less"}
     assert {ratio: summary.factor(ratio) for ratio in ratios} == ratios
-    assert [summary.duration(seconds) for seconds in (467e-6, 998e-6, 1.26)] == ["470 us", "1 ms", "1.3 s"]
+    assert [summary.duration(seconds) for seconds in (467e-6, 998e-6, 1.26)] == ["470 µs", "1 ms", "1.3 s"]
 
 
 def test_a_measured_saving_below_a_tenth_is_none():

@@ -6,6 +6,7 @@ import orjson
 
 from ensemblectl.benching.verdict import Level, fastest, verdict_of
 from ensemblectl.drawing import printable
+from ensemblectl.tables import aligned
 
 
 def as_json(levels: Sequence[Level], rows: int) -> bytes:
@@ -14,22 +15,21 @@ def as_json(levels: Sequence[Level], rows: int) -> bytes:
 
 def as_text(levels: Sequence[Level], rows: int) -> str:
     best = fastest(levels)
-    lines = ["connections  requests/s    p50 ms    p99 ms  failed"]
-    lines += [
-        f"{level.connections:11}{_figure(level.requests_a_second):>12}"
-        f"{_figure(level.p50_ms):>10}{_figure(level.p99_ms):>10}{level.failed:8,}"
-        for level in levels
-    ]
+    table = [["connections", "requests/s", "p50 ms", "p99 ms", "failed"]]
+    for level in levels:
+        figures = map(_figure, (level.requests_a_second, level.p50_ms, level.p99_ms))
+        table.append([str(level.connections), *figures, f"{level.failed:,}"])
+    lines = aligned(table, right=range(5)).splitlines()
     in_rows = f", or {_figure(rows * best.requests_a_second)} rows," if rows > 1 else ""
     lines += ["", f"The most was {_figure(best.requests_a_second)} requests{in_rows} a second."]
     if best.usage:
         lines += [f"With {best.connections} connection{'s' * (best.connections > 1)}:", ""]
-        width = max([4, *(len(step.name) for step in best.usage.steps)])
-        lines.append(f"{'step':<{width}}  share of latency  busy  rows a pass")
+        table = [["step", "share of latency", "busy", "rows a pass"]]
         for step in best.usage.steps:
             busy = "-" if step.busy is None else f"{step.busy:.0%}"
             batch = "-" if step.rows_a_pass is None else f"{step.rows_a_pass:,.1f}"
-            lines.append(f"{step.name:<{width}}{step.share:18.0%}{busy:>6}{batch:>13}")
+            table.append([step.name, f"{step.share:.0%}", busy, batch])
+        lines += aligned(table, right=range(1, 4)).splitlines()
     server = f", and the server {best.usage.cores:.1f}" if best.usage and best.usage.cores is not None else ""
     lines += ["", f"The load generator used {best.generator_cores:.1f} cores{server}."]
     if error := next((level.first_error for level in levels if level.failed), None):

@@ -10,7 +10,7 @@ from ensemble_runtime.tensors import Array
 from ensemblectl.evaluation import intervals
 from ensemblectl.evaluation.intervals import Estimate
 from ensemblectl.evaluation.meaning import are_probabilities
-from ensemblectl.evaluation.record import Record, Task
+from ensemblectl.evaluation.record import Record, Task, probabilities_of
 
 _LEAST_PROBABILITY = 1e-7  # about FP32's precision. A probability of 0 would make the log loss infinite
 
@@ -78,13 +78,8 @@ def _probabilities(record: Record, outputs: Array, measure: str) -> Array:
     """A column for each class."""
     if not record.has_scores:
         raise InvalidError(f"{measure} needs scores, but output {record.type.name!r} gives only a class")
-    scores = outputs.astype(np.float64).reshape(len(outputs), -1)
-    are_logits = record.has_logits or not are_probabilities(scores)  # a vote's members may give logits
-    if scores.shape[1] == 1:
-        scores = np.hstack([np.zeros_like(scores) if are_logits else 1 - scores, scores])
-    if are_logits:
-        return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True)))
-    return scores
+    # A vote's members may give logits.
+    return probabilities_of(outputs, record.has_logits or not are_probabilities(outputs.astype(np.float64)))
 
 
 def _errors(record: Record, outputs: Array, labels: Array) -> Array:

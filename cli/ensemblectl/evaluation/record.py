@@ -3,13 +3,14 @@
 `recording.record_of` fills it. Every array has one entry on its first axis for each row that was answered.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import numpy as np
 
 from ensemble_runtime.graph.combine import joint_of
+from ensemble_runtime.graph.margins import holds_logits, is_second_class
 from ensemble_runtime.signature import TensorType
 from ensemble_runtime.tensors import DATATYPES, FLOATS, Array
 
@@ -25,11 +26,6 @@ class Member:
     weight: float = 1.0  # as written, not normalised; 0 if a cascade's last stage leaves the member out
     others: Array | None = None  # the ensemble's outputs without it; None if there would be none
 
-    @property
-    def reference(self) -> str:
-        """As `combine.of` and `when.tensor` write it."""
-        return f"{self.name}.{self.type.name}"
-
     def take(self, rows: Array) -> Self:
         others = None if self.others is None else self.others[rows]
         return replace(self, outputs=self.outputs[rows], others=others)
@@ -43,7 +39,6 @@ class Record:
     outputs: Array  # the ensemble's, as the manifest serves them
     costs: Mapping[str, float]  # seconds a row, for each model step: the members and the steps they share
     method: str = "mean"  # that joins the members; in a cascade, that of the last stage
-    step: str | None = None  # the `combine` step with that method; None for a lone model
     classes: tuple[str, ...] = ()  # their names, by class number; empty for a regression
     labels: Array | None = None  # the right answers: class numbers, or floats shaped like `predictions`
     # Only in a cascade: for each model step that a `when` spares some rows, whether each row reaches it.
@@ -63,7 +58,7 @@ class Record:
 
     @property
     def has_logits(self) -> bool:
-        return self.type.holds in ("logits", "unbounded")
+        return holds_logits(self.type)
 
     def combined(self, weights: Mapping[str, float], method: str | None = None) -> Array:
         """What a `combine` of the members named in `weights` would give, by the server's own arithmetic."""
@@ -84,12 +79,6 @@ class Record:
     def share_reaching(self, step: str) -> float:
         return float(self.reached[step].mean()) if step in self.reached else 1.0
 
-    def cost(self, names: Iterable[str]) -> float:
-        """Seconds for one row through these members. A step that several of them read counts once."""
-        wanted = set(names)
-        steps = {step for member in self.members if member.name in wanted for step in member.steps}
-        return sum(self.costs[step] for step in sorted(steps))
-
     def predictions(self, outputs: Array) -> Array:
         """From a member's or a combination's outputs, each row's class number or predicted value."""
         if outputs.shape[1:] == (1,):
@@ -99,7 +88,7 @@ class Record:
         if outputs.ndim > 1:
             return np.asarray(outputs.argmax(-1))
         if DATATYPES[outputs.dtype] in FLOATS:  # one score: the probability or the logit of the second class
-            return (outputs > (0 if self.has_logits else 0.5)).astype(np.int64)
+            return is_second_class(outputs, self.type).astype(np.int64)
         if self.type.labels and not outputs.dtype.hasobject:
             return outputs.astype(np.int64)
         numbers = {name: number for number, name in enumerate(self.classes)}
@@ -115,6 +104,16 @@ class Record:
             labels=None if self.labels is None else self.labels[rows],
             reached={step: reached[rows] for step, reached in self.reached.items()},
         )
+
+
+def probabilities_of(outputs: Array, are_logits: bool) -> Array:
+    """A column for each class, also where the model gives one score for two."""
+    scores = outputs.astype(np.float64).reshape(len(outputs), -1)
+    if scores.shape[1] == 1:
+        scores = np.hstack([np.zeros_like(scores) if are_logits else 1 - scores, scores])
+    if are_logits:
+        return np.asarray(np.exp(scores - np.logaddexp.reduce(scores, 1, keepdims=True)))
+    return scores
 
 
 def class_name(value: object) -> str:

@@ -89,7 +89,6 @@ def record_of(service: Service, question: Question) -> Recording:
         _record(question, output, gathered, members),
         costs=runner.meter.costs(),
         method=stage.method if stage else "mean",
-        step=stage.name if stage else None,
     )
     return Recording(service.name, record, gathered.rows, gathered.errors)
 

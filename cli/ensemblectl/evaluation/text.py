@@ -3,15 +3,15 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from ensemblectl.evaluation.findings import Comparison, Findings, MemberFindings, StepFindings
 from ensemblectl.evaluation.intervals import Estimate
 from ensemblectl.evaluation.measures import Measure
 from ensemblectl.evaluation.record import Record
+from ensemblectl.tables import WIDTH, aligned, duration
 
 _SHOWN_ROWS = 10
-_WIDTH = 100
 _VERDICTS = {"better": "better", "worse": "worse", "unclear": "no clear change"}
 
 
@@ -28,7 +28,7 @@ def findings_text(record: Record, measure: Measure, found: Findings) -> str:
         table.append(row)
     whole = _estimate(measure, found.quality) if found.quality else ""
     table.append(["ensemble" if steps else "service", whole, duration(found.seconds_per_row), "", ""])
-    return f"{_aligned(table, right={2, 3})}\n\n{textwrap.fill(' '.join(_notes(record, found)), _WIDTH)}"
+    return f"{aligned(table, right={2, 3})}\n\n{textwrap.fill(' '.join(_notes(record, found)), WIDTH)}"
 
 
 _AGREEMENT = {"classification": "agrees with the ensemble", "regression": "distance from the ensemble"}
@@ -54,20 +54,13 @@ def comparison_text(names: tuple[str, str], measure: Measure, found: Findings, c
     rows = [["row", this, other, "label"]]
     for row in compared.disagreements[:_SHOWN_ROWS]:
         rows.append([str(row.row), *map(_value, (row.this, row.other, row.label))])
-    parts = [_aligned(table, right={2}), "\n".join(sentences), _aligned(rows, right={0}) + _more(count)]
+    parts = [aligned(table, right={2}), "\n".join(sentences), aligned(rows, right={0}) + _more(count)]
     return "\n\n".join(filter(None, parts))
 
 
 def bad_rows_text(errors: Mapping[int, str]) -> str:
     lines = [f"  row {row}: {_value(error)}" for row, error in itertools.islice(errors.items(), _SHOWN_ROWS)]
     return "\n".join([f"The figures leave out {_rows(len(errors))}:", *lines]) + _more(len(errors))
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:.{1 if seconds * scale < 10 else 0}f} {unit}"
 
 
 def _title(measure: Measure) -> str:
@@ -144,13 +137,3 @@ def _rows(count: int) -> str:
 
 def _more(count: int) -> str:
     return f"\n... and {count - _SHOWN_ROWS:,} more; --json lists all" if count > _SHOWN_ROWS else ""
-
-
-def _aligned(table: Sequence[Sequence[str]], right: set[int]) -> str:
-    """The first row is the header. Columns with nothing below it are left out."""
-    columns = [
-        [(str.rjust if index in right else str.ljust)(cell, max(map(len, column))) for cell in column]
-        for index, column in enumerate(zip(*table, strict=True))
-        if any(column[1:])
-    ]
-    return "\n".join("   ".join(row).rstrip() for row in zip(*columns, strict=True))

@@ -6,7 +6,8 @@ from html import escape
 from typing import NamedTuple
 
 from ensemblectl.fitting.figures import Point
-from ensemblectl.fitting.summary import duration, percent
+from ensemblectl.fitting.summary import percent
+from ensemblectl.tables import duration
 
 _WIDTH, _HEIGHT = 800, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 705, 20, 330

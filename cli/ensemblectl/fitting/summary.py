@@ -1,10 +1,11 @@
 """What `fit` found, as tables and sentences for the terminal and the report. All pure."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from ensemblectl.fitting.figures import Figures
+from ensemblectl.tables import WIDTH, aligned, duration
 
 Table: TypeAlias = list[list[str]]  # its first row is the header
 Part: TypeAlias = str | Table
@@ -37,7 +38,7 @@ def parts_of(
 
 def as_text(parts: Iterable[Part]) -> str:
     blocks = (
-        textwrap.fill(part, 100, break_on_hyphens=False) if isinstance(part, str) else _aligned(part)
+        textwrap.fill(part, WIDTH, break_on_hyphens=False) if isinstance(part, str) else _aligned(part)
         for part in parts
     )
     return "\n\n".join(blocks)
@@ -45,14 +46,6 @@ def as_text(parts: Iterable[Part]) -> str:
 
 def percent(share: float) -> str:
     return f"{share * 100:.3g}%"
-
-
-def duration(seconds: float) -> str:
-    """With two digits, since a third would differ from run to run."""
-    seconds = float(f"{seconds:.2g}")
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:g} us"
-    return f"{seconds * 1e3:g} ms" if seconds < 1 else f"{seconds:g} s"
 
 
 def factor(ratio: float) -> str:
@@ -149,11 +142,8 @@ def _about_cascade(figures: Figures, states_bound: bool) -> Iterator[str]:
         yield f"The cascade that is there now differs on {figures.before.disagreement:.2%} of the rows."
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> str:
+def _aligned(table: Table) -> str:
     """Columns of numbers are aligned on the right."""
-    columns = []
-    for index, cells in enumerate(zip(*table, strict=True)):
-        is_text = index in (0, len(table[0]) - 1) or not any(cell[:1].isdigit() for cell in cells[1:])
-        width = max(map(len, cells))
-        columns.append([cell.ljust(width) if is_text else cell.rjust(width) for cell in cells])
-    return "\n".join(f"  {'   '.join(row)}".rstrip() for row in zip(*columns, strict=True))
+    inner = range(1, len(table[0]) - 1)
+    numbers = [index for index in inner if any(row[index][:1].isdigit() for row in table[1:])]
+    return textwrap.indent(aligned(table, right=numbers), "  ")

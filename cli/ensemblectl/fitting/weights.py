@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ensemble_runtime.tensors import Array
-from ensemblectl.evaluation.record import Record
+from ensemblectl.evaluation.record import Record, probabilities_of
 from ensemblectl.fitting.cascade import used
 
 _STANDARD_ERRORS = 1.645  # one-sided, 95%
@@ -139,13 +139,7 @@ def _values(record: Record, outputs: Array, voting: bool) -> Array:
         return outputs.reshape(len(record), -1).astype(np.float64)
     if voting or not record.has_scores:
         return _centred_votes(record, record.predictions(outputs))
-    scores = outputs.reshape(len(record), -1).astype(np.float64)
-    are_logits = record.has_logits
-    if scores.shape[1] == 1:
-        scores = np.hstack([np.zeros_like(scores) if are_logits else 1 - scores, scores])
-    if are_logits:
-        scores = np.exp(scores - scores.max(1, keepdims=True))
-        scores /= scores.sum(1, keepdims=True)
+    scores = probabilities_of(outputs, record.has_logits)
     return np.asarray(scores - scores.mean(1, keepdims=True))
 
 
