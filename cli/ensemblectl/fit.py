@@ -27,7 +27,7 @@ def _writable(context: click.Context, parameter: click.Parameter, path: Path | N
 
 def _max_error(context: click.Context, parameter: click.Parameter, text: str) -> tuple[float, bool]:
     """The size, and whether it is relative."""
-    size = click.FloatRange(0, min_open=True).convert(text.removesuffix("%"), parameter, context)
+    size = click.FloatRange(0, min_open=True)(text.removesuffix("%"), parameter, context)
     return (size / 100, True) if text.endswith("%") else (size, False)
 
 

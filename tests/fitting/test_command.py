@@ -350,5 +350,5 @@ def test_timings_get_no_more_digits_than_they_have():
 
 
 def test_a_measured_saving_below_a_tenth_is_none():
-    before, slightly, clearly = (trial.Trial([seconds], ()) for seconds in (1, 0.95, 0.85))
+    before, slightly, clearly = (trial.Trial((), seconds, ()) for seconds in (1, 0.95, 0.85))
     assert trial.is_quicker(clearly, before) and not trial.is_quicker(slightly, before)

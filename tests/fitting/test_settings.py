@@ -42,7 +42,7 @@ def every_setting_halves_the_time(tmp_path, monkeypatch):
         )
         found = real(self, loaded, rows[:64])
         shares = [each._replace(share=1 / len(models)) for each in found.models]
-        return trial.Trial([1e-4 / 2**count] * 2, shares)
+        return trial.Trial([1e-4 / 2**count] * 2, 1e-4 / 2**count, shares)
 
     monkeypatch.setattr(trial.Caller, "trial", timed)
 
@@ -108,6 +108,13 @@ def test_the_held_out_rows_reject_what_the_search_let_through(monkeypatch):
     write(linear("net", "scores"))
     text = run("precision")
     assert "Testing the result" in text and "too many for the bound" in text
+    assert not Path("out.yaml").exists()
+
+
+def test_a_gain_that_does_not_show_a_second_time_is_not_kept(monkeypatch):
+    monkeypatch.setattr(trying, "speedup", lambda *_: (1.05, 1.0))
+    write(linear("net"))
+    assert "2.00x within noise" in run("precision")
     assert not Path("out.yaml").exists()
 
 

@@ -28,7 +28,7 @@ def changes_in(proposed):
     ("rounds", "differing", "verdict"),
     [
         ([0.8, 0.81, 0.79], 0, "kept"),
-        ([0.95, 0.95, 0.95], 0, "no faster"),
+        ([0.95, 0.95, 0.95], 0, "not 10% faster"),
         ([0.5, 1.2, 0.8], 0, "within noise"),
         ([0.5, 0.5, 0.5], 0.1, "answers differ"),
     ],
@@ -49,7 +49,7 @@ def test_each_change_must_beat_those_that_were_kept_until_the_time_is_up():
     clock = iter([True, True, False])
     changes = [COMPILE, INT8, Change("batch-size", {"a": 8})]
     attempts = tune([1, 1], changes, lambda _, change: Measurement(change, [0.5, 0.5]), lambda: next(clock))
-    assert [attempt.verdict for attempt in attempts] == ["kept", "no faster", "out of time"]
+    assert [attempt.verdict for attempt in attempts] == ["kept", "not 10% faster", "out of time"]
 
 
 def test_a_model_that_refuses_int8_does_not_keep_it_from_the_others():

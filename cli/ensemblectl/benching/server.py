@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import click
 
@@ -20,8 +21,10 @@ _PATIENCE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def running(file: Path, name: str | None, split: bool) -> Iterator[tuple[str, str]]:
-    """Gives the server's URL and key. Its log goes to stderr."""
+def running(
+    file: Path, name: str | None, split: bool, log: IO[str] | None = None
+) -> Iterator[tuple[str, str]]:
+    """Gives the server's URL and key. Its log goes to stderr, or to the file `log`."""
     if sys.platform == "win32":
         raise click.ClickException("the server needs Linux, macOS or WSL; start it there, and give --url")
     # For a service with `auth`, whose Secret is elsewhere.
@@ -31,6 +34,7 @@ def running(file: Path, name: str | None, split: bool) -> Iterator[tuple[str, st
         [sys.executable, "-P", "-m", __name__, "--port", "0", *options, "--", str(file)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=log,
         env=os.environ | {KEY_VARIABLE: key},
         encoding="utf-8",
         errors="replace",

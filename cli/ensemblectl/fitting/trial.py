@@ -29,12 +29,9 @@ _ENOUGH_SECONDS = 4  # for all the rounds, where each is long
 
 
 class Trial(NamedTuple):
-    rounds: Sequence[float]  # seconds of compute for a request, in each
+    rounds: Sequence[float]  # seconds on the clock for a request, in each. A setting must lower these
+    seconds: float  # of compute for a request, which a cascade must lower
     models: Sequence[Observed]
-
-    @property
-    def seconds(self) -> float:
-        return statistics.geometric_mean(self.rounds)
 
 
 def loaded(file: ManifestFile) -> Service:
@@ -65,15 +62,18 @@ class Caller(NamedTuple):
         """The service must have answered these rows before, so that its models are warm."""
         endpoint = service.pod.endpoint(service.name)
         busy = _busy_seconds(service)
-        rounds: list[float] = []
+        rounds: list[tuple[float, float]] = []
         end = time.perf_counter() + _ENOUGH_SECONDS
         while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
             rounds.append(service.run(self._round(endpoint, rows)))
         busy = {name: seconds - busy[name] for name, seconds in _busy_seconds(service).items()}
-        return Trial(rounds, list(_observed(service, busy)))
+        elapsed = [seconds + REQUEST_SECONDS for seconds, _ in rounds]
+        # The CPU time counts every core, and the time on the clock what a GPU or another server does.
+        compute = statistics.median(map(max, rounds)) + REQUEST_SECONDS
+        return Trial(elapsed, compute, list(_observed(service, busy)))
 
-    async def _round(self, endpoint: Endpoint, rows: Sequence[int]) -> float:
-        """Every row is sent equally often, since some cost more than others."""
+    async def _round(self, endpoint: Endpoint, rows: Sequence[int]) -> tuple[float, float]:
+        """A request's time on the clock and on the CPU. Rows differ in cost, so each is sent as often."""
         cpu_started, started = time.process_time(), time.perf_counter()
         count = 0
 
@@ -84,8 +84,7 @@ class Caller(NamedTuple):
                 yield from rows
 
         await self._send(endpoint, repeated())
-        # The CPU time counts every core, and the time on the clock what a GPU or another server does.
-        return max(time.process_time() - cpu_started, time.perf_counter() - started) / count + REQUEST_SECONDS
+        return (time.perf_counter() - started) / count, (time.process_time() - cpu_started) / count
 
     async def _send(self, endpoint: Endpoint, rows: Iterable[int]) -> dict[int, Tensors | ServingError]:
         answers: dict[int, Tensors | ServingError] = {}

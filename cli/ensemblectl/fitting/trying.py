@@ -16,12 +16,13 @@ from ensemble_runtime.tensors import Array, Tensors
 from ensemblectl.fitting import bound, placement, processes
 from ensemblectl.fitting.agreement import Answers, Evidence, differing, evidence_of
 from ensemblectl.fitting.baseline import Baseline
+from ensemblectl.fitting.decide import LEAST_SAVING
 from ensemblectl.fitting.files import ManifestFile, changed
 from ensemblectl.fitting.rewrite import Data
 from ensemblectl.fitting.settings import Change, Untried, model_changes, with_changes
 from ensemblectl.fitting.split import rows_to_hold_out
 from ensemblectl.fitting.trial import Trial, loaded
-from ensemblectl.fitting.tuning import Attempt, Measurement, kept, tune
+from ensemblectl.fitting.tuning import Attempt, Measurement, Verdict, kept, speedup, tune
 
 _TIES = 0.1  # of the bound: the rows whose class may turn on the last digits, which any setting changes
 
@@ -135,13 +136,19 @@ class Tuner:
                 )
             else:
                 passes = not changes or evidence.share <= promise.max_disagreement * _TIES
-            if passes:
+            # Timings differ more between loads than between rounds, so the gain must show a second time.
+            speed, _ = speedup(result.trial.rounds, trial.rounds)
+            if passes and (speed >= LEAST_SAVING or not changes):
                 result.data = data
                 result.trial = trial
                 result.evidence = evidence if is_lossy else None
                 return
+            if passes and is_lossy:  # no test has failed, so the bolder cascade still stands
+                version = self.start
+                result.is_careful = False
+            verdict: Verdict = "within noise" if passes else "answers differ"
             result.attempts = [
-                attempt._replace(verdict="answers differ", differing=evidence.share)
+                attempt._replace(verdict=verdict, differing=evidence.share)
                 if attempt.verdict == "kept" and attempt.change.is_lossy == is_lossy
                 else attempt
                 for attempt in result.attempts
@@ -173,7 +180,7 @@ class Tuner:
             data = with_changes(result.data, [*earlier, change])
             try:
                 timings[str(change)] = processes.rounds_of(self.file, data, requests, self._in_flight)
-            except (ServingError, click.ClickException) as error:
+            except ServingError as error:
                 return str(error)
             return Measurement(change, timings[str(change)])
 

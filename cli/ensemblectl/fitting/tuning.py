@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple, TypeAlias
 from ensemblectl.fitting.decide import LEAST_SAVING
 from ensemblectl.fitting.settings import Change
 
-Verdict: TypeAlias = Literal["kept", "no faster", "within noise", "answers differ", "failed", "out of time"]
+Verdict: TypeAlias = Literal[
+    "kept", "not 10% faster", "within noise", "answers differ", "failed", "out of time"
+]
 
 _STANDARD_ERRORS = 2
 
@@ -66,7 +68,7 @@ def _judged(rounds: Sequence[float], found: Measurement, most_differing: float) 
     speed, least_speed = speedup(rounds, found.rounds)
     verdict: Verdict = "kept"
     if speed < LEAST_SAVING:
-        verdict = "no faster"
+        verdict = "not 10% faster"
     elif found.differing > most_differing:
         verdict = "answers differ"
     elif least_speed < LEAST_SAVING:
