@@ -56,9 +56,12 @@ def report(url: str) -> None:
 
 
 def fit() -> None:
-    """450 digits are too few to show the default bound of 0.5%, so this allows 2%."""
+    """450 digits are too few to show the default bound of 0.5%, so this allows 2%.
+
+    The time limit lets it try only its first setting, since each takes a load of the models.
+    """
     data = "artifacts/held_out.npz --label digits"
-    arguments = f"fit ensemble.yaml {data} --max-disagreement 0.02 -o artifacts/fitted.yaml"
+    arguments = f"fit ensemble.yaml {data} --max-disagreement 0.02 --time-limit 1 -o artifacts/fitted.yaml"
     print(f"\n$ ensemblectl {arguments}", flush=True)
     subprocess.run([sys.executable, "-m", "ensemblectl", *arguments.split()], cwd=HERE, check=True)
 
