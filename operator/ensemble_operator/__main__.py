@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator
@@ -71,6 +72,10 @@ def main(**options: Any) -> None:
     """Keep the cluster's EnsembleServices running."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     log.setLevel(logging.INFO)
+    # It keeps a connection to each router of a model that may sleep, and the soft limit may be 1,024.
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     settings = Settings(**{name: options.pop(name) for name in Settings._fields})
     try:
         uvloop.run(_run(settings, ProcessOptions(**options)))
