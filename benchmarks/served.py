@@ -8,7 +8,7 @@ import itertools
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pydoc_data.topics import topics
 from typing import Any
@@ -24,10 +24,15 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.tensors import Array, strings
+from ensemble_runtime.tensors import Array, Tensors, strings
 from tests.serving import EXAMPLES, serve, service
 
 transformers.logging.disable_progress_bar()
+
+
+def _assert_close(answer: Tensors, expected: Any) -> None:
+    (ours,) = answer.values()
+    np.testing.assert_allclose(ours, expected, atol=0.01 * abs(expected).max())
 
 
 @dataclass
@@ -35,13 +40,19 @@ class Work:
     uris: list[str]
     input: str
     rows: Array
-    bare: Callable[[Array], Array]  # from rows as a caller has them, to answers on the host
+    bare: Callable[[Array], Any]  # from rows as a caller has them, to answers on the host
     batch_sizes: Sequence[int]  # the bare loop takes the best of these
     request_rows: int = 1
     connections: int = 64
     split: bool = False  # the router in a process of its own, as in a cluster
-    order: Callable[[Array], Array] = lambda rows: rows  # how the bare loop may sort them, untimed
+    order: Callable[[Array], Array] | None = None  # how the bare loop may sort them, untimed
     fields: dict[str, Any] = field(default_factory=dict)  # of every model
+    warms_up: bool = True  # before each side is timed; for a slow model the check of its answers will do
+    shared: Tensors = field(default_factory=dict)  # further inputs, the same in every request
+    check: Callable[[Tensors, Any], None] = _assert_close  # of our answer against the bare loop's
+
+    def inputs(self, rows: Array) -> Tensors:
+        return {self.input: rows, **self.shared}
 
 
 def sentences() -> Array:
@@ -59,6 +70,10 @@ def photos(count: int) -> Array:
     return strings([file.getvalue() for file in files], [count])
 
 
+def by_length(tokenizer: Any) -> Callable[[Array], Array]:
+    return lambda rows: rows[np.argsort([len(tokenizer(row.decode()).input_ids) for row in rows])]
+
+
 def text_work(uri: str, device: str, **settings: Any) -> Work:
     name = uri.partition("://")[2]
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -68,10 +83,7 @@ def text_work(uri: str, device: str, **settings: Any) -> Work:
         tokens = tokenizer([row.decode() for row in rows], padding=True, return_tensors="pt")
         return model(**tokens.to(device)).logits.softmax(-1).cpu().numpy()
 
-    def by_length(rows: Array) -> Array:
-        return rows[np.argsort([len(tokenizer(row.decode()).input_ids) for row in rows])]
-
-    return Work([uri], "text", sentences(), bare, order=by_length, **settings)
+    return Work([uri], "text", sentences(), bare, order=by_length(tokenizer), **settings)
 
 
 def photo_work(uris: list[str], device: str, count: int, **settings: Any) -> Work:
@@ -92,15 +104,16 @@ def photo_work(uris: list[str], device: str, count: int, **settings: Any) -> Wor
 
 @torch.inference_mode()
 def bare_rate(work: Work, size: int, seconds: float) -> float:
-    rows = work.order(work.rows)
+    rows = work.order(work.rows) if work.order else work.rows
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     shuffled = [batches[index] for index in np.random.default_rng(0).permutation(len(batches))]
-    work.bare(shuffled[-1])
+    if work.warms_up:
+        work.bare(shuffled[-1])
     done, started = 0, time.perf_counter()
     for count, batch in enumerate(itertools.cycle(shuffled), 1):
         done += len(work.bare(batch))
         # Sorted batches differ in cost, so only whole rounds of them count.
-        whole = rows is work.rows or count % len(shuffled) == 0
+        whole = not work.order or count % len(shuffled) == 0
         if whole and time.perf_counter() - started > seconds:
             break
     return done / (time.perf_counter() - started)
@@ -111,18 +124,26 @@ async def served_rate(work: Work, url: str, seconds: float) -> float:
     address, requests = urlsplit(url), []
     for start in range(0, len(work.rows), work.request_rows):
         rows = work.rows[start : start + work.request_rows]
-        body = rest.encode_request(Request({work.input: rows}, {"binary_data_output": True}, None))
+        body = rest.encode_request(Request(work.inputs(rows), {"binary_data_output": True}, None))
         head = f"POST {address.path}/infer HTTP/1.1\r\nHost: {address.netloc}\r\n"
         head += f"Content-Length: {len(body.data)}\r\n{rest.HEADER_LENGTH}: {body.header_length}\r\n\r\n"
         requests.append((head.encode() + body.data, len(rows)))
-    upcoming, started = itertools.cycle(requests), time.perf_counter()
+    started = time.perf_counter()
+
+    def until_time_is_up() -> Iterator[tuple[bytes, int]]:
+        for count, request in enumerate(itertools.cycle(requests)):
+            is_whole = not work.order or count % len(requests) == 0  # as in the bare loop
+            if is_whole and time.perf_counter() - started > seconds:
+                return
+            yield request
+
+    upcoming = until_time_is_up()
 
     async def connection() -> int:
         reader, writer = await asyncio.open_connection(address.hostname, address.port)
         done = 0
         with contextlib.closing(writer):
-            while time.perf_counter() - started < seconds:
-                request, rows = next(upcoming)
+            for request, rows in upcoming:
                 writer.write(request)
                 head = (await reader.readuntil(b"\r\n\r\n")).lower()
                 body = await reader.readexactly(int(head.split(b"\ncontent-length:")[1].split()[0]))
@@ -138,16 +159,16 @@ def compare(title: str, work: Work, arguments: argparse.Namespace) -> None:
     fields = work.fields | yaml.safe_load(arguments.set)
     models = [{"name": f"m{index}", "uri": uri, **fields} for index, uri in enumerate(work.uris)]
     spec = {"models": models} | ({"combine": {"method": "mean"}} if len(models) > 1 else {})
+    with torch.inference_mode():
+        expected = work.bare(work.rows[:4])
     size = max(work.batch_sizes, key=lambda size: bare_rate(work, size, arguments.seconds / 4))
     with (
         contextlib.redirect_stdout(io.StringIO()),
         serve(service(spec), work.split) as served,
     ):  # it prints its log
-        (answer,) = served.infer({work.input: work.rows[:4]}).values()
-        with torch.inference_mode():
-            expected = work.bare(work.rows[:4])
-        np.testing.assert_allclose(answer, expected, atol=0.01 * abs(expected).max())
-        uvloop.run(served_rate(work, served.model_url, arguments.seconds / 2))
+        work.check(served.infer(work.inputs(work.rows[:4])), expected)
+        if work.warms_up:
+            uvloop.run(served_rate(work, served.model_url, arguments.seconds / 2))
         pairs = [
             (
                 uvloop.run(served_rate(work, served.model_url, arguments.seconds)),
@@ -156,21 +177,22 @@ def compare(title: str, work: Work, arguments: argparse.Namespace) -> None:
             for _ in range(arguments.pairs)
         ]
         passes, rows = served.batches("m0")
+        most = served.metric("ensemble_max_batch_rows", model="m0")
     ours, bare = map(statistics.median, zip(*pairs, strict=True))
     ratios = [served / bare for served, bare in pairs]
     print(
         f"{title}: served {ours:,.1f} rows/s ({work.connections} connections, {work.request_rows} rows a "
-        f"request, {rows / passes:.1f} a pass); bare {bare:,.1f} (batches of {size}); "
+        f"request, {rows / passes:.1f} of {most:.0f} a pass); bare {bare:,.1f} (batches of {size}); "
         f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
         flush=True,
     )
 
 
-def main(description: str, works: dict[str, Callable[[], Work]], seconds: float) -> None:
+def main(description: str, works: dict[str, Callable[[], Work]], seconds: float, pairs: int = 3) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("rows", nargs="*", help=f"any of {', '.join(works)}; by default all")
     parser.add_argument("--seconds", type=float, default=seconds, help="for each side of a pair")
-    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--pairs", type=int, default=pairs)
     parser.add_argument("--set", default="{}", help="more fields for every model, as in '{compile: true}'")
     arguments = parser.parse_args()
     for title in arguments.rows or works:

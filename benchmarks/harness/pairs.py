@@ -25,7 +25,7 @@ class Servers:
     def __getitem__(self, side: Side) -> Server | Floor:
         if side.name not in self._running:
             overrides = self._overrides if side.server == "ours" else {}
-            self._running[side.name] = Floor(side) if side.server == "torch" else Server(side, overrides)
+            self._running[side.name] = Floor(side) if side.server == "bare" else Server(side, overrides)
         return self._running[side.name]
 
     def keep_only(self, sides: Iterable[Side]) -> None:

@@ -1,12 +1,14 @@
 """What is compared with what, and the target for each row."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from benchmarks.harness.load import Load
 from benchmarks.sides import Config
 
 _USUAL = Load()
 _LONE = Load(connections=1)
+_LARGE_FORMS: tuple[Literal["binary", "json"], ...] = ("binary", "json")
 _IMAGES = Load(connections=16, protocol="binary")
 
 
@@ -14,7 +16,7 @@ _IMAGES = Load(connections=16, protocol="binary")
 class Side:
     """One running server. `composed` gives each model a process of its own; `single` runs them together."""
 
-    server: str  # a module of `benchmarks.sides`, or `torch` for a bare loop
+    server: str  # a module of `benchmarks.sides`, or `bare` for a bare loop
     workload: str
     form: str
     changes: Config = field(default_factory=dict)  # to its `TUNED` settings
@@ -53,6 +55,12 @@ def _tiles(placement: str, ours: Side) -> list[Row]:
     ]
 
 
+def _large(name: str) -> list[Row]:
+    """Requests of 256 rows with default settings, against the model's own framework."""
+    ours, bare = Side("ours", f"{name}-256", "single"), Side("bare", f"{name}-256", "whole")
+    return [Row(f"large-{name}-{form}", ours, bare, 0.8, Load(16, form)) for form in _LARGE_FORMS]
+
+
 def _compiled(name: str, plain: Side, load: Load = _USUAL) -> Row:
     compiled = Side("ours", plain.workload, plain.form, {"compile": True})
     return Row(f"compile-{name}", compiled, plain, None, load)
@@ -79,6 +87,11 @@ ROWS = [
     _triton("lone-colocated-triton", COLOCATED, 1, _LONE, delay_ms=0),
     Row("xgboost-mlserver", _TREES, Side("mlserver", "trees", "single"), 15),
     Row("xgboost-mlserver-observed", _TREES, Side("mlserver", "trees", "single", {"observed": 1}), 15),
+    # Three tree models through `/predict`, against MLServer with one of them.
+    *(
+        Row(f"three-{name}", Side("ours", name, "single", _PREDICT), Side("mlserver", "trees", "single"), 8)
+        for name in ("boosters", "forests")
+    ),
     Row("xgboost-named-columns", Side("ours", "columns", "single"), _TREES, None),
     # `/predict`, against the same values as one tensor of the v2 protocol.
     Row("predict-record", Side("ours", "columns", "single", _PREDICT), _TREES, 0.7),
@@ -89,13 +102,16 @@ ROWS = [
         0.7,
     ),
     Row("predict-vector", Side("ours", "tabular", "composed", _PREDICT), SPLIT, 0.7),
+    *_large("trees"),
+    *_large("network"),
+    *_large("tabular"),
     _triton("text-split-triton-padded", _TEXT, 5, bucket=0),
     _triton("text-split-triton-bucketed", _TEXT, 1.1),
-    Row("text-split-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85),
-    Row("text-split-torch-padded", _TEXT, Side("torch", "text", "padded"), 3),
+    Row("text-split-torch-sorted", _TEXT, Side("bare", "text", "sorted"), 0.85),
+    Row("text-split-torch-padded", _TEXT, Side("bare", "text", "padded"), 3),
     # The bare loop sorts 256 requests, and a server can sort only those that it holds.
-    Row("text-256-torch-sorted", _TEXT, Side("torch", "text", "sorted"), 0.85, Load(connections=256)),
-    Row("text-256-torch-padded", _TEXT, Side("torch", "text", "padded"), 3, Load(connections=256)),
+    Row("text-256-torch-sorted", _TEXT, Side("bare", "text", "sorted"), 0.85, Load(connections=256)),
+    Row("text-256-torch-padded", _TEXT, Side("bare", "text", "padded"), 3, Load(connections=256)),
     _triton("text-colocated-triton-bucketed", Side("ours", "text", "single"), 1.1),
     *_tiles("split", _TILES),
     *_tiles("colocated", Side("ours", "tiles", "single")),

@@ -1,11 +1,11 @@
 """The work that every side does: seeded models, seeded requests, and plain torch's answers.
 
-A request is a run of arrays, each with one row. A peer either wires up `pre`, `member(i)` and `post` as
+A request is a run of arrays, usually of one row. A peer either wires up `pre`, `member(i)` and `post` as
 stages, or calls `fused()`, which does it all. ensemble-serving gets only the `exported` models.
 """
 
-import functools
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,6 +29,7 @@ class Workload(ABC):
     inputs: Shapes
     output: tuple[int, ...]
     members: int
+    rows = 1  # of each request
 
     @abstractmethod
     def build(self) -> nn.Module: ...
@@ -55,7 +56,7 @@ class Workload(ABC):
 
         def run(requests: Sequence[Request]) -> list[Array]:
             result = function(*map(np.concatenate, zip(*requests, strict=True)))
-            return [result[i : i + 1] for i in range(len(requests))]
+            return [result[i * self.rows : (i + 1) * self.rows] for i in range(len(requests))]
 
         return run
 
@@ -113,10 +114,11 @@ class Workload(ABC):
 
 
 class Mlp(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, widths: Sequence[int] = (256, 256)) -> None:
         super().__init__()
-        hidden = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()
-        self.net = nn.Sequential(*hidden, nn.Linear(256, 10))
+        sizes = itertools.pairwise((64, *widths))
+        hidden = [layer for size in sizes for layer in (nn.Linear(*size), nn.ReLU())]
+        self.net = nn.Sequential(*hidden, nn.Linear(widths[-1], 10))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.softmax(self.net(x), -1)
@@ -137,7 +139,16 @@ class Tabular(Workload):
 
     def requests(self) -> list[Request]:
         random = np.random.default_rng(0)
-        return [(random.standard_normal((1, 64), np.float32),) for _ in range(64)]
+        return [(random.standard_normal((self.rows, 64), np.float32),) for _ in range(64)]
+
+
+class Network(Tabular):
+    """One network of 1.6 million weights, so that nearly all the cost is the model's."""
+
+    members = 1
+
+    def build(self) -> nn.Module:
+        return Mlp((1024, 1024, 512))
 
 
 class Cascade(Tabular):
@@ -301,54 +312,24 @@ class Text(Workload):
         return [(random.integers(1, 8192, (1, n)), np.ones((1, n), np.int64)) for n in lengths]
 
 
-class Trees(Workload):
-    """One XGBoost regressor of 300 trees, from its own file, on a row of 30 floats."""
-
-    inputs = {"features": ("float32", (30,))}
-    output = ()
-    members = 1
-    names: list[str] | None = None  # of its columns
-
-    def build(self) -> nn.Module:
-        raise NotImplementedError("every side loads the exported file")
-
-    def example(self) -> tuple[Tensor, ...]:
-        raise NotImplementedError("every side loads the exported file")
-
-    def requests(self) -> list[Request]:
-        random = np.random.default_rng(0)
-        return [(random.standard_normal((1, 30), np.float32),) for _ in range(64)]
-
-    @functools.cached_property
-    def booster(self) -> Any:
-        import xgboost
-
-        random = np.random.default_rng(1)
-        rows = random.standard_normal((2000, 30))
-        target = np.sin(rows @ random.standard_normal(30) / 3) + random.standard_normal(2000)
-        data = xgboost.DMatrix(rows, target, feature_names=self.names)
-        return xgboost.train({"max_depth": 6, "eta": 0.03, "nthread": 1}, data, 300)
-
-    def reference(self, requests: Sequence[Request]) -> list[Array]:
-        return [self.booster.inplace_predict(np.column_stack(request)) for request in requests]
-
-    def exported(self, folder: Path) -> list[Path]:
-        folder.mkdir(parents=True, exist_ok=True)
-        path = folder / f"{type(self).__name__.lower()}.json"
-        self.booster.save_model(folder / "partial.json")
-        return [(folder / "partial.json").replace(path)]  # another side may be reading it
-
-
-class Columns(Trees):
-    """The same trees, fitted on named columns, so that a request has a tensor for each."""
-
-    names = [f"column_{index}" for index in range(30)]
-    inputs = dict.fromkeys(names, ("float32", ()))
-
-    def requests(self) -> list[Request]:
-        return [tuple(row.T) for (row,) in super().requests()]
-
-
 def get(name: str, bucket: int = 0) -> Workload:
-    tabular = {"tabular": Tabular(), "cascade": Cascade(), "clipped": Clipped(), "fragile": Fragile()}
-    return {**tabular, "trees": Trees(), "columns": Columns(), "tiles": Tiles(), "text": Text(bucket)}[name]
+    """A name may end with the rows of each request, as `trees-256` does."""
+    from benchmarks.harness import trees  # which imports this file
+
+    kinds: dict[str, Callable[[], Workload]] = {
+        "tabular": Tabular,
+        "network": Network,
+        "cascade": Cascade,
+        "clipped": Clipped,
+        "fragile": Fragile,
+        "trees": trees.Trees,
+        "columns": trees.Columns,
+        "boosters": trees.Boosters,
+        "forests": trees.Forests,
+        "tiles": Tiles,
+        "text": lambda: Text(bucket),
+    }
+    kind, _, rows = name.partition("-")
+    work = kinds[kind]()
+    work.rows = int(rows or 1)
+    return work
