@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.kubectl import LABEL, Kubectl, ensemble, eventually
 from tests.serving import python_model
@@ -44,6 +46,19 @@ def opposites(name, factor, changes=None, **spec):
     """A quorum whose mean for x = 1 is 101 only if both members answer, and both are of one revision."""
     models = [model("up", f"x * {factor}"), model("down", f"202 - x * {factor}", **(changes or {}))]
     return ensemble(name, models=models, combine={"method": "mean", "minMembers": 1}, **spec)
+
+
+class Call(NamedTuple):
+    outcome: str
+    kind: str  # of its connection
+    start: float
+    seconds: float
+
+
+class Outcomes(Counter):
+    """How often each distinct outcome came, with a record of each call."""
+
+    calls: list[Call]
 
 
 class Space(Kubectl):
@@ -88,17 +103,19 @@ class Space(Kubectl):
         return self(*self._python(code), stdin=stdin)
 
     @contextlib.contextmanager
-    def load(self, service, callers, pause, proxy=None):
-        """Constant requests while the block runs. Afterwards the dict counts each distinct outcome.
+    def load(self, service, callers, pause, proxy=None, grpc=False):
+        """Constant requests while the block runs. Afterwards the `Outcomes` are filled in.
 
         They come from the client pod, or from this machine if they go through a `proxy`.
         """
         script = Path(__file__).with_name("callers.py").read_text()
         address = proxy or f"{service}:8000"
-        arguments = (script, f"http://{address}/v2/models/{service}/infer", str(callers), str(pause))
+        url = f"http://{address}/v2/models/{service}/infer"
+        arguments = (script, url, str(callers), str(pause), f"{service}:8001" if grpc else "")
         command = [sys.executable, "-c", *arguments] if proxy else self.command(*self._python(*arguments))
-        outcomes = {}
+        outcomes = Outcomes()
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout.readline() == "started\n"
             yield outcomes
-            outcomes.update(json.loads(process.communicate()[0]))
+            outcomes.calls = [Call(*record) for record in json.loads(process.communicate()[0])]
+            outcomes.update(call.outcome for call in outcomes.calls)
