@@ -6,6 +6,7 @@ What should exist follows from what does, and never from an earlier run.
 import asyncio
 import contextlib
 import random
+from typing import NamedTuple
 
 from ensemble_operator import (
     deadline,
@@ -50,6 +51,13 @@ _RESYNC_SECONDS = 600
 _UNWATCHED_SECONDS = 5  # for what no watch of ours reports: others' objects, quotas, events, metrics
 
 
+class _Decision(NamedTuple):
+    observed: Observed
+    newest: Revision | None  # None while the spec is invalid
+    sleepers: Sleepers
+    plan: RolloutPlan
+
+
 class Reconciler:
     def __init__(self, api: Api, autoscaler: Autoscaler, settings: Settings) -> None:
         self._api = api
@@ -68,59 +76,17 @@ class Reconciler:
             return None
         dropped = dropped_by_kubectl(ensemble)
         written, refusal = _parsed(ensemble, dropped)
-        observed, newest, sleepers, plan = await self._decide(ensemble, written)
-        advised = sleepers.advice(self._autoscaler.advice(key))
-
-        failure = await self._writer.write_all(
-            observed, plan, lambda: upkeep(observed, newest, advised, self._settings)
-        )
-        if failure:
-            plan = plan._replace(serving=traffic.serving_router(observed), obsolete=plan.abandoned)
-        not_deleted = await self._writer.delete_all(ensemble, plan.obsolete)
-        failure = failure or not_deleted
-        self._autoscaler.follow(key, observed, newest, plan.serving, plan.trial)
-        self._autoscaler.demands.follow(key, sleepers.routers(self._autoscaler.down_delay))
-        for deployment in sleepers.to_wake():
-            await self._api.replace(deployment)
-        for pod, volumes in movable.changes(observed):
-            with contextlib.suppress(*TRANSIENT):  # only a hint, which the next reconcile gives again
-                await self._api.annotate(pod, {movable.ANNOTATION: volumes})
-
-        now = timestamp()
-        place = await _next_place(observed, newest, plan, now)
-        unexplained = list(events.unexplained(observed, now))
-        refusal = refusal or (failure.fault if failure else None)
-        told = await self._causes_in_events(unexplained, now)
-        states = sleepers.states(told, now)
-        notices = list(sleepers.notices(states))
-        for pod, notice in notices:
-            with contextlib.suppress(*TRANSIENT):  # the next reconcile comes soon, and checks
-                await self._api.annotate(pod, {SLEEP_ANNOTATION: notice})
-        remarks = sleepers.remarks(states, now)
-        problems = problems_of(observed, newest, plan, told, now, remarks)
-        status = status_of(observed, newest, plan, refusal, problems, place, now, dropped, remarks)
-        await reporting.report(self._api, ensemble, status)
-        waits = await asyncio.gather(
-            *(self._pin(observed, *each) for each in pins.unpinned(observed).items()),
-            *(self._store_offer(observed, *each) for each in sleepers.unstored().items()),
-        )
-
+        decision, failure = await self._carry_out(await self._decide(ensemble, written))
+        waits = await self._report(decision, refusal or (failure.fault if failure else None), dropped)
+        waits += await self._record_loads(decision)
         if failure and failure.__cause__:
             raise failure.__cause__  # the queue counts it, and tries again ever more slowly
-        if failure or any(map(events.lacks_sandbox, unexplained)) or plan.unproven:
-            return _UNWATCHED_SECONDS
-        waits += [_RESYNC_SECONDS * random.uniform(0.5, 1), *(fault.stalls_in for fault in problems.values())]
-        if notices:
+        if failure or decision.plan.unproven:
             waits.append(_UNWATCHED_SECONDS)
-        if place and place.is_in_step:
-            waits.append(promotion.seconds_until_next_look(place, now))
-        if newest and "waitingSince" in status:
-            waits.append(deadline.seconds_left(newest.service.spec, status["waitingSince"], now))
+        waits.append(_RESYNC_SECONDS * random.uniform(0.5, 1))
         return min(wait for wait in waits if wait > 0)
 
-    async def _decide(
-        self, ensemble: Object, written: Revision | None
-    ) -> tuple[Observed, Revision | None, Sleepers, RolloutPlan]:
+    async def _decide(self, ensemble: Object, written: Revision | None) -> _Decision:
         """The API server's cache may lag, which is harmless unless something is to be switched or deleted."""
         advised = self._autoscaler.advice(Key.of(ensemble))
         reports = self._autoscaler.demands.reports(Key.of(ensemble))
@@ -134,7 +100,64 @@ class Reconciler:
             newest = written and upgrade.as_running(observed, written)
             sleepers = Sleepers(observed, newest, reports)
             plan = decide(observed, newest, sleepers.advice(advised), self._settings, proven)
-        return observed, newest, sleepers, plan
+        return _Decision(observed, newest, sleepers, plan)
+
+    async def _carry_out(self, decision: _Decision) -> tuple[_Decision, FaultError | None]:
+        """Gives the decision as far as it could be carried out, and the first write that was refused."""
+        observed, newest, sleepers, plan = decision
+        key = Key.of(observed.ensemble)
+        advised = sleepers.advice(self._autoscaler.advice(key))
+        failure = await self._writer.write_all(
+            observed, plan, lambda: upkeep(observed, newest, advised, self._settings)
+        )
+        if failure:
+            plan = plan._replace(serving=traffic.serving_router(observed), obsolete=plan.abandoned)
+        not_deleted = await self._writer.delete_all(observed.ensemble, plan.obsolete)
+        self._autoscaler.follow(key, observed, newest, plan.serving, plan.trial)
+        self._autoscaler.demands.follow(key, sleepers.routers(self._autoscaler.down_delay))
+        for deployment in sleepers.to_wake():
+            await self._api.replace(deployment)
+        for pod, volumes in movable.changes(observed):
+            with contextlib.suppress(*TRANSIENT):  # only a hint, which the next reconcile gives again
+                await self._api.annotate(pod, {movable.ANNOTATION: volumes})
+        return decision._replace(plan=plan), failure or not_deleted
+
+    async def _report(
+        self, decision: _Decision, refusal: Fault | None, dropped: list[Problem]
+    ) -> list[float]:
+        """Tell the routers who sleeps, and write the status. Gives the seconds until each is due again."""
+        observed, newest, sleepers, plan = decision
+        now = timestamp()
+        unexplained = list(events.unexplained(observed, now))
+        told = await self._causes_in_events(unexplained, now)
+        states = sleepers.states(told, now)
+        notices = list(sleepers.notices(states))
+        for pod, notice in notices:
+            with contextlib.suppress(*TRANSIENT):  # the next reconcile comes soon, and checks
+                await self._api.annotate(pod, {SLEEP_ANNOTATION: notice})
+
+        place = await _next_place(observed, newest, plan, now)
+        remarks = sleepers.remarks(states, now)
+        problems = problems_of(observed, newest, plan, told, now, remarks)
+        status = status_of(observed, newest, plan, refusal, problems, place, now, dropped, remarks)
+        await reporting.report(self._api, observed.ensemble, status)
+
+        waits = [fault.stalls_in for fault in problems.values()]
+        if notices or any(map(events.lacks_sandbox, unexplained)):
+            waits.append(_UNWATCHED_SECONDS)
+        if place and place.is_in_step:
+            waits.append(promotion.seconds_until_next_look(place, now))
+        if newest and "waitingSince" in status:
+            waits.append(deadline.seconds_left(newest.service.spec, status["waitingSince"], now))
+        return waits
+
+    async def _record_loads(self, decision: _Decision) -> list[float]:
+        """Keep what new pods have loaded. Gives the seconds until each of them should be checked."""
+        observed = decision.observed
+        return await asyncio.gather(
+            *(self._pin(observed, *each) for each in pins.unpinned(observed).items()),
+            *(self._store_offer(observed, *each) for each in decision.sleepers.unstored().items()),
+        )
 
     async def _observe(self, ensemble: Object, **query: str) -> Observed:
         namespace, name = Key.of(ensemble)

@@ -73,7 +73,9 @@
     summary: "No revision of {{ $labels.service_namespace }}/{{ $labels.service_name }} can answer."
     description: "`kubectl describe ens` gives the reason. A first load that is slow also looks like this."
 - alert: EnsembleNotConverging
-  expr: max by (service_namespace, service_name) (ensemble_operator_service_condition{condition="Reconciling"}) == 1
+  expr: |
+    max by (service_namespace, service_name) (ensemble_operator_service_condition{condition="Reconciling"}) == 1
+      unless on (service_namespace, service_name) ensemble_operator_canary_step{phase=~"Running|Paused"}
   for: $slowRollout
   labels: {severity: warning}
   annotations:
