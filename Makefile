@@ -15,10 +15,18 @@ help: ## List the targets
 
 setup: .venv/installed ## Install the project and its development tools into .venv
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# This includes all that the demo needs.
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all]' --group dev
+	touch $@ .venv/installed-demo
+
+.venv/installed-demo: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing torch and the demo's other libraries into .venv, which takes a few minutes"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[compile,sklearn,data]'
 	touch $@
 
 # A failure here is not the end: the tests that need these are skipped, and say why.
@@ -27,7 +35,7 @@ tools: setup ## Install the real programs and clients that the tests run against
 	-hack/clients
 	-hack/timm
 
-demo: setup ## Train three models on digits, serve them as one, load it, and fit it
+demo: .venv/installed-demo ## Train three models on digits, serve them as one, load it, and fit it
 	$(BIN)/python examples/digits/train.py
 	$(BIN)/python examples/digits/demo.py
 
