@@ -5,12 +5,10 @@ import asyncio
 import contextlib
 import io
 import itertools
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pydoc_data.topics import topics
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,6 +20,7 @@ import yaml
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+from benchmarks import prose
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
 from ensemble_runtime.tensors import Array, Tensors, strings
@@ -56,10 +55,8 @@ class Work:
 
 
 def sentences() -> Array:
-    """The prose of the Python language reference, which ships with Python."""
-    text = " ".join(" ".join(topics.values()).split())
-    found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;'()-]{15,400}\.", text)))
-    return np.random.default_rng(0).permutation(strings(found, [len(found)]))[:1024]
+    found = prose.sentences()
+    return strings(found, [len(found)])
 
 
 def photos(count: int) -> Array:

@@ -61,8 +61,15 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def fetch(rows: list[table.Row]) -> None:
+    from benchmarks.harness import workloads
+
+    for name in {row.ours.workload for row in rows}:
+        workloads.get(name).fetch()
+
+
 def run(options: argparse.Namespace, rows: list[table.Row], results: dict[str, Any]) -> None:
-    # These import torch, which is not worth waiting for outside the namespaces.
+    # These import torch, which `--help` should not wait for.
     from benchmarks.harness import alone, pairs, router, sweep
 
     groups = [list(group) for _, group in groupby(rows, lambda row: (row.ours, row.load))]
@@ -107,6 +114,7 @@ def main() -> None:
             peers += [side for sides in table.SWEEP.values() for side in sides]
         sandbox.require(["wrk", *("h2load" for row in rows if row.load.protocol == "grpc")])
         sandbox.install(["py-spy"] * options.profile if options.alone else [peer.server for peer in peers])
+        fetch(rows)
         sandbox.enter()
 
     signal.signal(

@@ -77,7 +77,7 @@ class Result:
         lone = row.load.connections == 1
         cells = [
             row.name,
-            *(f"{_median(s, 'p50_ms'):.2f} ms" if lone else f"{_median(s, 'rps'):,.0f}/s" for s in both),
+            *(f"{_median(s, 'p50_ms'):.2f} ms" if lone else _rate(_median(s, "rps")) for s in both),
             f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
             " / ".join(f"{_median(s, 'p99_ms'):.1f}" if "p99_ms" in s[0] else "-" for s in both),
             f"{row.target:g}x{', p99 no worse' if row.p99 else ''}" if row.target else "-",
@@ -108,6 +108,10 @@ def compare(rows: list[Row], servers: Servers, pairs: int, seconds: int) -> list
         Result(row, ours.samples, peer.samples, [ours.server.settings, peer.server.settings])
         for row, peer in zip(rows, peers, strict=True)
     ]
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.{int(rate < 100)}f}/s"
 
 
 def _median(samples: list[Sample], key: str) -> float:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NoReturn
 
 import psutil
@@ -20,8 +21,15 @@ REQUIREMENTS = {
     "mosec": ["mosec==0.9.8"],
     # MLServer's workers do not start on a later uvloop.
     "mlserver": ["mlserver==1.7.1", "mlserver-xgboost==1.7.1", "xgboost==3.2.0", "uvloop==0.21.0"],
+    # infinity needs NumPy 1 and transformers 4, and these are releases that work with them.
+    "infinity": [
+        *("infinity-emb[server,torch,optimum]==0.0.78", "optimum-onnx==0.1.0", "transformers==4.53.3"),
+        *("optimum==2.1.0", "scipy==1.15.3", "kernels==0.6.2"),
+    ],
+    "llama": ["gguf==0.19.0"],
     "py-spy": ["--ignore-installed", "py-spy"],  # its program must be here, even if the project has it
 }
+_FROM_CONDA_FORGE = {"llama": "llama.cpp=9222=cpu*"}
 _PACKAGES = {"wrk": "wrk", "h2load": "nghttp2-client", "ip": "iproute2", "unshare": "util-linux"}
 
 
@@ -43,7 +51,16 @@ def install(names: Iterable[str]) -> None:
         (site / "project.pth").write_text(sysconfig.get_path("purelib"))
         pip = [f"{folder}/bin/python", "-m", "pip", "install", "-qq", "--no-warn-conflicts"]
         subprocess.run([*pip, *REQUIREMENTS[name]], check=True)
+        if name in _FROM_CONDA_FORGE:
+            _install_program(_FROM_CONDA_FORGE[name], folder / "conda")
         (folder / "installed").write_text(wanted)
+
+
+def _install_program(package: str, prefix: Path) -> None:
+    if not shutil.which("micromamba"):
+        sys.exit(f"micromamba not found; it is needed to install {package} from conda-forge")
+    command = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
+    subprocess.run([*command, "--prefix", str(prefix), package], check=True)
 
 
 def is_inside() -> bool:

@@ -24,7 +24,7 @@ from benchmarks.sides import ROOT, STATE, BenchError, Config, venv
 # The namespace is ours alone. After a server's HTTP port come its gRPC port and its collector's.
 _PORTS = itertools.count(8000, 10)
 _START_SECONDS = 600  # compiling takes minutes
-_CHECKED, _CHECKED_TOGETHER = 32, 16
+_CHECKED_TOGETHER = 16
 
 
 class Server:
@@ -51,6 +51,7 @@ class Server:
             "TMPDIR": str(self._scratch),
             "LANG": "C.UTF-8",
             "DO_NOT_TRACK": "1",
+            "ORT_DISABLE_TELEMETRY": "1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "PYTHONPATH": str(ROOT),
             "PYTHONWARNINGS": "ignore",
@@ -160,8 +161,9 @@ class Server:
     def _check(self, load: Load) -> None:
         """Compare with plain torch, many at a time so that batches form. A bad request must fail alone."""
         upcoming = itertools.cycle(self._requests)
-        for _ in range(_CHECKED // _CHECKED_TOGETHER):
-            requests = list(itertools.islice(upcoming, _CHECKED_TOGETHER))
+        together = min(self._work.checked, _CHECKED_TOGETHER)
+        for _ in range(self._work.checked // together):
+            requests = list(itertools.islice(upcoming, together))
             expected: list[workloads.Array | None] = [*self._work.reference(requests)]
             if load.failing_members:
                 requests.insert(_CHECKED_TOGETHER // 2, self._work.bad_request(load.failing_members))
@@ -178,9 +180,15 @@ class Server:
         if reply.status != 200:
             return said
         answer = self.endpoint(load)[1].decode(reply.headers, reply.body).ravel()
-        if answer.size != right.size or not np.allclose(answer, right.ravel(), rtol=0, atol=2e-5):
+        if answer.size != right.size or not self._agrees(answer, right.ravel()):
             return f"answered {answer[:4]}..., but plain torch gives {right.ravel()[:4]}..."
         return None
+
+    def _agrees(self, answer: workloads.Array, right: workloads.Array) -> bool:
+        """A side that is known to approximate has a least `cosine` among its settings."""
+        if least := self.settings.get("cosine"):
+            return bool(answer @ right >= least * np.linalg.norm(answer) * np.linalg.norm(right))
+        return np.allclose(answer, right, rtol=0, atol=self._work.tolerance)
 
     def _generate(self, load: Load, seconds: int) -> Sample:
         folder = self._folders[load]

@@ -72,6 +72,10 @@ _TRACED = Side("ours", "tabular", "composed", {"sampling": 0.01})
 _TREES = Side("ours", "trees", "single")
 _PREDICT: Config = {"route": "predict"}
 _CANARY = Side("ours", "tabular", "composed", {"canary": True})
+_EMBEDDER = Side("ours", "sentences", "single")
+_FITTED = Side("ours", "sentences", "single", {"fit": True, "cosine": 0.97})
+_RERANKER = Side("ours", "passages", "single")
+_QUERIES = Load(connections=4)
 _FRAGILE = Side("ours", "fragile", "composed")
 
 # Adjacent rows with the same load on our side share its runs. A server runs from its first row to its last.
@@ -115,6 +119,15 @@ ROWS = [
     _triton("text-colocated-triton-bucketed", Side("ours", "text", "single"), 1.1),
     *_tiles("split", _TILES),
     *_tiles("colocated", Side("ours", "tiles", "single")),
+    Row("embed-infinity", _EMBEDDER, Side("infinity", "sentences", "onnx"), 2.5),
+    Row("embed-llama", _EMBEDDER, Side("llama", "sentences", "single"), None),
+    Row("embed-lone-infinity", _EMBEDDER, Side("infinity", "sentences", "onnx"), 1.2, _LONE),
+    Row("embed-lone-llama", _EMBEDDER, Side("llama", "sentences", "single"), None, _LONE),
+    Row("fitted-embed-infinity", _FITTED, Side("infinity", "sentences", "int8"), 2),
+    Row("fitted-embed-lone-infinity", _FITTED, Side("infinity", "sentences", "int8"), 2, _LONE),
+    Row("rerank-infinity", _RERANKER, Side("infinity", "passages", "torch"), 1.5, _QUERIES),
+    # Its ONNX engine is faster, but gives this model's scores wrongly.
+    Row("rerank-infinity-onnx", _RERANKER, Side("infinity", "untyped_passages", "onnx"), 1.5, _QUERIES),
     # Against our own uncompiled models.
     _compiled("tabular", SPLIT),
     _compiled("lone-tabular", SPLIT, _LONE),

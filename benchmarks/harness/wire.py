@@ -44,6 +44,29 @@ class Record:
         return np.asarray(output, np.float32)
 
 
+class Embeddings:
+    """OpenAI's API, with the embedding as a list of floats."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        return _JSON, _dumps({"model": "bench", "input": tensors["input"].item()})
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        (item,) = json.loads(body)["data"]
+        return np.asarray(item["embedding"], np.float32)
+
+
+class Rerank:
+    """Cohere's API. `raw_scores` asks infinity for the model's own logits, which we give anyway."""
+
+    def encode(self, tensors: dict[str, Array]) -> Message:
+        fields = {name: rows.tolist()[0] for name, rows in tensors.items()}
+        return _JSON, _dumps({"model": "bench", "raw_scores": True, **fields})
+
+    def decode(self, headers: HTTPMessage, body: bytes) -> Array:
+        results = sorted(json.loads(body)["results"], key=lambda result: result["index"])
+        return np.asarray([result["relevance_score"] for result in results], np.float32)
+
+
 class Oip:
     """The Open Inference Protocol, with tensors in JSON."""
 

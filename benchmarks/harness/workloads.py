@@ -30,6 +30,11 @@ class Workload(ABC):
     output: tuple[int, ...]
     members: int
     rows = 1  # of each request
+    checked = 32  # requests, before any load
+    tolerance = 2e-5  # of each value in their answers
+
+    def fetch(self) -> None:  # noqa: B027
+        """Download what is needed, while there is still a network."""
 
     @abstractmethod
     def build(self) -> nn.Module: ...
@@ -314,7 +319,7 @@ class Text(Workload):
 
 def get(name: str, bucket: int = 0) -> Workload:
     """A name may end with the rows of each request, as `trees-256` does."""
-    from benchmarks.harness import trees  # which imports this file
+    from benchmarks.harness import texts, trees  # which import this file
 
     kinds: dict[str, Callable[[], Workload]] = {
         "tabular": Tabular,
@@ -328,6 +333,9 @@ def get(name: str, bucket: int = 0) -> Workload:
         "forests": trees.Forests,
         "tiles": Tiles,
         "text": lambda: Text(bucket),
+        "sentences": texts.Sentences,
+        "passages": texts.Passages,
+        "untyped_passages": texts.UntypedPassages,
     }
     kind, _, rows = name.partition("-")
     work = kinds[kind]()

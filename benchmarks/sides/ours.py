@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.harness import canary, wire, workloads
-from benchmarks.sides import ROOT, STATE, BenchError, Config, Launch, Tuned
+from benchmarks.sides import ROOT, STATE, BenchError, Config, Launch, Tuned, fitted
 
 # All that is tuned. `router` is spec.router; the rest goes into each torch model's entry. There are
 # replicas only where the peer of that row also runs several processes or threads for the same stage.
@@ -27,13 +27,19 @@ TUNED: Tuned = {
     ("tabular-256", "single"): {},
     ("text", "composed"): {},
     ("text", "single"): {"router": {"replicas": 2}},
+    ("sentences", "single"): {},
+    ("passages", "single"): {},
     ("tiles", "composed"): {"replicas": 2, "router": {"replicas": 2}},
     ("tiles", "single"): {"router": {"replicas": 2}},
 }
 # The settings that are not a model's. `sampling` is the share of requests to trace, `checkout` another copy
 # of the project to run, and `site` a folder with a `sitecustomize.py` for every process. `route: predict`
-# sends records in place of tensors, and `canary` starts a second revision beside the first.
-_OTHER_SETTINGS = ("workload", "form", "port", "router", "sampling", "checkout", "site", "route", "canary")
+# sends records in place of tensors, and `canary` starts a second revision beside the first. `fit` serves the
+# manifest that `ensemblectl fit` writes, and `cosine` says how closely its embeddings must agree.
+_OTHER_SETTINGS = (
+    *("workload", "form", "port", "router", "sampling", "checkout", "site", "route", "canary"),
+    *("fit", "cosine"),
+)
 
 
 def manifest(config: Config, work: workloads.Workload) -> Config:
@@ -82,6 +88,10 @@ def manifest(config: Config, work: workloads.Workload) -> Config:
 
 
 def endpoint(config: Config, binary: bool) -> tuple[str, wire.Codec]:
+    if config["workload"] == "sentences":
+        return "/v1/embeddings", wire.Embeddings()
+    if config["workload"] == "passages":
+        return "/v1/rerank", wire.Rerank()
     if config.get("route") == "predict":
         return "/predict", wire.Record()
     return "/v2/models/bench/infer", wire.OipBinary() if binary else wire.Oip()
@@ -104,6 +114,8 @@ def launch(config: Config, work: workloads.Workload, scratch: Path) -> Launch:
     if "site" in config:
         folders.append(config["site"])
     environment = {"PYTHONPATH": ":".join(map(str, folders))}
+    if "fit" in config:
+        fitted.rewrite(file, command[0], environment)
     if "sampling" in config:
         environment.update(
             OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{config['port'] + 2}",
