@@ -22,6 +22,7 @@ from ensemble_runtime.spec import placement
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.sleep import NOTICES_FILE
 from ensemblectl.main import main
+from tests.canary.revisions import Cluster
 from tests.control_plane import free_port
 from tests.observing.load import calling, paused
 from tests.observing.prometheus import jobs_of, prometheus
@@ -128,6 +129,17 @@ def sleeping_router(folder):
             process.kill()
 
 
+def shadowing_router(cluster):
+    """A router whose candidate disagrees with every answer, and its pod as `pods_of` gives one."""
+    specs = [{"models": [python_model("m", code, colocateWith="router")]} for code in (SAME, CONTRARY)]
+    routers = cluster.router(specs[0], admitted=True), cluster.router(specs[1])
+    serving, candidate = (router.wait() for router in routers)
+    serving.split(candidate, shadow=100)
+    item = parse_service(service(specs[0], "trial"))
+    template = pod_template(item, placement.pods_of(item)[-1], Settings())
+    return serving, ("trial-router", template, serving.monitoring)
+
+
 @pytest.fixture(scope="module")
 def api(chart, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
@@ -139,8 +151,11 @@ def api(chart, tmp_path_factory):
         as_released(pods[-1][1])
 
         pods.append(stack.enter_context(sleeping_router(folder)))
+        shadowing, pod = shadowing_router(stack.enter_context(Cluster(tmp_path_factory.mktemp("canary"))))
+        pods.append(pod)
 
         registry = prometheus_client.CollectorRegistry()
+        registry.register(operator_metrics.CANARY_STEP)
         for metric in (operator_metrics.CONDITION, operator_metrics.LEADER, operator_metrics.POLL_ERRORS):
             registry.register(metric)
         operator_metrics.CONDITION.clear()  # of the services that other tests have reconciled here
@@ -149,6 +164,11 @@ def api(chart, tmp_path_factory):
             operator_metrics.CONDITION.labels("shop", name, "Stalled").set(is_sick)
             operator_metrics.CONDITION.labels("shop", name, "Reconciling").set(is_sick)
             operator_metrics.CONDITION.labels("shop", name, "Available").set(not is_sick)
+        stack.callback(operator_metrics.CANARY_STEP.clear)
+        operator_metrics.CONDITION.labels("shop", "trial", "Reconciling").set(
+            1
+        )  # which is no cause for alarm
+        operator_metrics.CANARY_STEP.labels("shop", "trial", "Running").set(1)
         operator, _ = prometheus_client.start_http_server(0, "127.0.0.1", registry)
         stack.callback(operator.shutdown)
         [deployment] = chart("Deployment")
@@ -167,6 +187,7 @@ def api(chart, tmp_path_factory):
         calls += [call(well, ONE_EARLY_EXIT), call(sick, ONE_EARLY_EXIT, outputs=["cascade"])]
         calls += [call(sick, [[1, 0]] * 20, "slow")] * 4
         calls += [call(sick, [[1] * length], "padded") for length in (4, 5)]
+        calls.append(call(shadowing, [[1, 0]]))
         stack.enter_context(calling(*calls, pause=0.1))
         eventually(lambda: time.sleep(0.2) or len(api("query", query="up")["result"]) == len(pods))
         yield api
@@ -241,12 +262,10 @@ def test_the_operators_alerts_follow_its_leader_and_its_failed_polls(api):
 
 
 def test_every_panel_has_data_and_the_ratios_are_right(api, dashboard):
-    def shown(target):
+    def shown(target, name):
         """By legend, as Grafana would fill the query and the legend in."""
         query = target["expr"].replace("$__rate_interval", WINDOW)
-        series = api("query", query=query.replace("$namespace", "shop").replace("$ensemble", "sick"))[
-            "result"
-        ]
+        series = api("query", query=query.replace("$namespace", "shop").replace("$ensemble", name))["result"]
         return {
             re.sub(r"{{(\w+)}}", lambda m, s=s: s["metric"][m[1]], target["legendFormat"]): float(
                 s["value"][1]
@@ -255,10 +274,16 @@ def test_every_panel_has_data_and_the_ratios_are_right(api, dashboard):
             if math.isfinite(float(s["value"][1]))
         }
 
-    panels = {
-        panel["title"]: [eventually(lambda t=target: shown(t)) for target in panel["targets"]]
-        for panel in dashboard["panels"]
-    }
+    def all_shown(panel):
+        name = "trial" if panel["title"].startswith("Canary") else "sick"
+        return [eventually(lambda t=target: shown(t, name)) for target in panel["targets"]]
+
+    panels = {panel["title"]: all_shown(panel) for panel in dashboard["panels"]}
+    assert panels["Canary, step"] == [{"shadow": 100, "weight": 0}]
+    assert panels["Canary, errors and disagreement"] == [
+        {"answers that differ": pytest.approx(1)},
+        {"errors of serving": 0, "errors of candidate": 0},
+    ]
     assert panels["Replicas"] == [
         {"routers that have met every model": 1},
         {"workers replaced": 0},
@@ -282,4 +307,4 @@ def test_the_dashboards_menus_offer_each_service(api, dashboard):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         match = {"match[]": series.replace("$namespace", "shop")}
         offered[variable["name"]] = api(f"label/{label}/values", **match)
-    assert offered == {"namespace": ["shop"], "ensemble": ["asleep", "sick", "well"]}
+    assert offered == {"namespace": ["shop"], "ensemble": ["asleep", "sick", "trial", "well"]}

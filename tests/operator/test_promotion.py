@@ -129,6 +129,11 @@ def test_a_step_that_is_not_cleared_outlasts_its_duration_and_says_why(evidence,
     assert (place.phase, place.step) == ("Waiting", 1) and why in place.message
 
 
+def test_routers_get_a_moment_to_report_before_their_silence_is_news():
+    spec = canary({"weight": 10, "duration": "0s"})
+    assert [after(seconds, spec=spec).phase for seconds in (1, 9)] == ["Running", "Waiting"]
+
+
 def test_the_routers_evidence_adds_up():
     assert after(300, report(tally(50)), report(tally(50)), routers=2).step == 2
     assert after(1, *[report(tally(3), disagreed=3)] * 3, routers=4).phase == "Failed"

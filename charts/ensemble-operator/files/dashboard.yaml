@@ -99,3 +99,31 @@
   unit: bytes
   queries:
     "{{pod}}": max by (pod) (ensemble_in_flight_bytes{$chosen, role="router"})
+- title: Canary, step
+  description: The share of the requests that the new revision answers (weight), or gets a copy of (shadow).
+  unit: percent
+  queries:
+    "{{mode}}": max by (mode) (ensemble_canary_percent{$chosen})
+- title: Canary, errors and disagreement
+  description: The operator judges these over the whole step; see status.canary.
+  unit: percentunit
+  queries:
+    "errors of {{side}}": >-
+      sum by (side) (rate(ensemble_canary_requests_total{$chosen, outcome="error"}[$window]))
+      / sum by (side) (rate(ensemble_canary_requests_total{$chosen}[$window]))
+    answers that differ: >-
+      sum(rate(ensemble_canary_disagreed_total{$chosen}[$window]))
+      / sum(rate(ensemble_canary_compared_total{$chosen}[$window]))
+- title: Canary, latency
+  unit: s
+  queries:
+    "median of {{side}}": histogram_quantile(0.5, sum by (side, le) (rate(ensemble_canary_duration_seconds_bucket{$chosen}[$window])))
+    "95th percentile of {{side}}": histogram_quantile(0.95, sum by (side, le) (rate(ensemble_canary_duration_seconds_bucket{$chosen}[$window])))
+- title: Canary, requests
+  description: Copies count as the candidate's requests. They are shed under load.
+  unit: reqps
+  queries:
+    "{{side}}": sum by (side) (rate(ensemble_canary_requests_total{$chosen}[$window]))
+    answered in the candidate's place: sum(rate(ensemble_canary_fallbacks_total{$chosen}[$window])) or vector(0)
+    shed: sum(rate(ensemble_canary_shed_total{$chosen}[$window])) or vector(0)
+    could not be sent: sum(rate(ensemble_canary_unsent_total{$chosen}[$window])) or vector(0)

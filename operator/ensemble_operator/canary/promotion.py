@@ -15,6 +15,7 @@ from ensemble_runtime.spec.placement import MONITORING_PORT
 from ensemble_runtime.spec.split import Evidence
 
 _REFRESH_SECONDS = 15  # between writes of the status that would change only its figures
+_DELIVERY_SECONDS = 5  # for the kubelet to show a router its new split
 
 
 class Seen(NamedTuple):
@@ -67,7 +68,8 @@ def advance(canary: Canary, place: CanaryStatus, seen: Seen, now: str) -> Canary
         return _begin(canary, measured, place.step + 1, seen, now)
     phase, message = wait
     is_fresh = seconds_between(place.measured_at or now, now) < _REFRESH_SECONDS
-    if phase == place.phase and is_fresh:
+    is_early = seconds_between(place.since or now, now) < _DELIVERY_SECONDS
+    if (phase == place.phase and is_fresh) or (is_early and _is_settling(seen)):
         return place
     return _moved(measured, phase, f"{_describe(canary, place)}: {message}")
 
@@ -106,6 +108,12 @@ def _lack(canary: Canary, place: CanaryStatus, seen: Seen, comparison: Compariso
     if comparison.breaches:
         return f"{comparison.breaches[0].message}, which may be chance; more requests will decide"
     return None
+
+
+def _is_settling(seen: Seen) -> bool:
+    """Whether the routers have yet to take the split up, which is no news in a step's first moments."""
+    unreachable = any(each.obstacle == "unreachable" for each in seen.evidence)
+    return seen.can_split and (len(seen.evidence) < seen.routers or unreachable)
 
 
 def _lasting_obstacle(seen: Seen) -> str | None:
