@@ -29,7 +29,6 @@ class Tolerances:
 
 
 class Evidence(NamedTuple):
-    rules: Sequence[Rule]
     differs: Array  # for each row
     extremes: Sequence[float | None]  # for each rule: a vector's least cosine, or a number's furthest move
 
@@ -62,7 +61,7 @@ def differing(rules: Sequence[Rule], expected: Mapping[int, Tensors], answers: A
 
 def evidence_of(rules: Sequence[Rule], expected: Mapping[int, Tensors], answers: Answers) -> Evidence:
     return Evidence(
-        rules, differing(rules, expected, answers), [_extreme(rule, expected, answers) for rule in rules]
+        differing(rules, expected, answers), [_extreme(rule, expected, answers) for rule in rules]
     )
 
 

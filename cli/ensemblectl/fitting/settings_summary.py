@@ -1,5 +1,6 @@
 """What `fit` tried and kept of the settings, as tables and sentences, and as data for `--json`. All pure."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ def parts_of(tuned: Tuned, max_disagreement: float) -> Iterator[Part]:
         yield _table(tuned.attempts, changes)
     yield from (f"{each.change} failed: {each.error}" for each in tuned.attempts if each.error)
     if tuned.evidence:
-        yield _promise(tuned.evidence, max_disagreement)
+        yield f"{_promise(tuned.evidence, max_disagreement)} {_rules(tuned.rules, tuned.evidence.extremes)}"
+    elif any(attempt.verdict == "answers differ" for attempt in tuned.attempts):
+        yield f"{_rules(tuned.rules, ())} To let more rows differ, raise --max-disagreement."
     groups = {change.group for change in changes if change.values}
     notes = [text for group, text in _CONSEQUENCES.items() if group in groups]
     if groups & {"colocation", "replicas"}:
@@ -69,12 +72,16 @@ def _table(attempts: Sequence[Attempt], changes: Sequence[Change]) -> Table:
 
 
 def _promise(evidence: Evidence, max_disagreement: float) -> str:
-    rules = ", or if ".join(map(_rule, evidence.rules, evidence.extremes))
     return (
-        f"In all, {evidence.differs.sum():,} of {len(evidence.differs):,} held-out rows differ. "
-        f"On new data of the same kind at most {percent(max_disagreement)} do, with 95% confidence. "
-        f"A row differs if {rules}."
+        f"With the lower precision, {evidence.differs.sum():,} of {len(evidence.differs):,} "
+        "held-out rows differ. "
+        f"On new data of the same kind at most {percent(max_disagreement)} do, with 95% confidence."
     )
+
+
+def _rules(rules: Sequence[Rule], extremes: Sequence[float | None]) -> str:
+    conditions = (_rule(rule, extreme) for rule, extreme in itertools.zip_longest(rules, extremes))
+    return f"A row differs if {', or if '.join(conditions)}."
 
 
 def _rule(rule: Rule, extreme: float | None) -> str:

@@ -47,6 +47,7 @@ class Promise(NamedTuple):
 class Tuned:
     data: Data
     trial: Trial
+    rules: Sequence[Rule] = ()
     attempts: list[Attempt] = field(default_factory=list)
     untried: list[Untried] = field(default_factory=list)
     evidence: Evidence | None = None  # for a lower precision that is kept
@@ -68,7 +69,7 @@ class Tuner:
 
     def tuned(self, trial: Trial) -> Tuned:
         """`trial` is that of the version to start from."""
-        result = Tuned(self.start.data, trial)
+        result = Tuned(self.start.data, trial, self.promise.rules)
         if any(step.remote for step in self.file.service.spec.steps):
             result.untried.append(Untried(None, "", "a step calls another server, which would get the load"))
             return result
