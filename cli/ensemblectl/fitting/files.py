@@ -31,6 +31,10 @@ class ManifestFile(NamedTuple):
         return self.services[self.manifest.services.index(self.service)]
 
     @property
+    def calls_another_server(self) -> bool:
+        return any(step.remote for step in self.service.spec.steps)
+
+    @property
     def content(self) -> bytes:
         return self.text.encode(self.encoding)
 

@@ -15,6 +15,7 @@ from ensemblectl.fitting.work import Outcome
 class Results:
     def __init__(self, original: ManifestFile, outcome: Outcome, max_disagreement: float) -> None:
         self._name = original.service.metadata.name
+        self._has_remote = original.calls_another_server
         self._outcome = outcome
         self._max_disagreement = max_disagreement
         self._figures: Figures | None = None
@@ -41,7 +42,9 @@ class Results:
                 yield f"No weights or cascade are fitted: {outcome.fit}."
             if has_settings:
                 yield summary.comparison(outcome.measured)
-        if tuned:
+        if self._has_remote:
+            yield "No settings are tried, since a step calls another server, which would get the load."
+        elif tuned:
             yield from settings_summary.parts_of(tuned, self._max_disagreement)
 
     def page(self) -> str:

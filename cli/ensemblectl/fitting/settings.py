@@ -51,7 +51,7 @@ class Change(NamedTuple):
 
 
 class Untried(NamedTuple):
-    group: Group | None  # None for all
+    group: Group
     name: str  # of the model, or empty for the whole service
     reason: str
 

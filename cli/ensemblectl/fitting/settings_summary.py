@@ -38,7 +38,7 @@ def parts_of(tuned: Tuned, max_disagreement: float) -> Iterator[Part]:
     if tuned.untried:
         names: dict[tuple[str, str], list[str]] = {}
         for group, name, reason in tuned.untried:
-            names.setdefault((group or "any setting", reason), []).extend([name] if name else [])
+            names.setdefault((group, reason), []).extend([name] if name else [])
         rows = (
             [group + f" of {', '.join(each)}" * bool(each), reason] for (group, reason), each in names.items()
         )

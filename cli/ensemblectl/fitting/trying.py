@@ -70,9 +70,6 @@ class Tuner:
     def tuned(self, trial: Trial) -> Tuned:
         """`trial` is that of the version to start from."""
         result = Tuned(self.start.data, trial, self.promise.rules)
-        if any(step.remote for step in self.file.service.spec.steps):
-            result.untried.append(Untried(None, "", "a step calls another server, which would get the load"))
-            return result
         self._tune_models(result)
         self._test(result)
         self._tune_placement(result)

@@ -53,6 +53,8 @@ class Outcome(NamedTuple):
 def fit_manifest(file: ManifestFile, question: Question, out: Path, wishes: Wishes) -> Outcome:
     if not file.service.spec.has_graph:
         raise InvalidError("nothing joins these models; add `combine`, or fit each in a manifest of its own")
+    if file.calls_another_server:  # which would get the load of every trial
+        wishes = replace(wishes, seconds=0)
     with loaded(file) as service:
         sample, fit = _looked_at(service, file, question, wishes)
         errors = fit.recording.errors if isinstance(fit, Fit) else sample.errors
