@@ -74,3 +74,15 @@ def test_a_candidate_that_demands_other_keys_gets_nothing(unbatched, pair):
     serving = pair[0]
     serving.split(unbatched[1], "keys", weight=100)
     assert serving.row(1).parameters["revision"] == serving.revision
+
+
+def test_a_remote_step_may_have_side_effects_unless_it_says_otherwise(cluster, pair):
+    def calling(**fields):
+        return {"steps": [{"name": "far", "remote": {"url": pair[1].url, "model": "test", **fields}}]}
+
+    careful, free = cluster.router(calling(), admitted=True), cluster.router(calling(sideEffects=False))
+    other = cluster.router(calling() | {"timeout": "59s"})
+    assert "'far'" in careful.split(other.wait(), "side-effects", shadow=100).message
+    careful.split(free.wait(), shadow=100)
+    careful.row(100)
+    assert not careful.until(lambda seen: seen.compared).disagreed

@@ -36,8 +36,10 @@ class Side:
         self._ok = metrics.CANARY_REQUESTS.labels(name, "ok")
         self._failed = metrics.CANARY_REQUESTS.labels(name, "error")
 
-    def add(self, outcome: Outcome, is_timed: bool = True) -> None:
+    def add(self, outcome: Outcome, samples: int | None = None) -> None:
+        """Its time is counted for each of its requests, or as so many `samples`."""
         count = len(outcome.places)
+        samples = count if samples is None else samples
         if isinstance(outcome.result, ServingError):
             self.fail(count, outcome.result.kind)
         elif outcome.missing:  # a quorum would otherwise hide a broken member
@@ -45,10 +47,10 @@ class Side:
         else:
             self.requests += count
             self._ok.inc(count)
-            if is_timed:
+            if samples:
                 self.longest = max(outcome.seconds, self.longest * _DECAY)
-                self.latencies.observe(outcome.seconds, count)
-                self._seconds.observe(outcome.seconds, count)
+                self.latencies.observe(outcome.seconds, samples)
+                self._seconds.observe(outcome.seconds, samples)
 
     def fail(self, count: int, kind: str) -> None:
         if count:

@@ -14,11 +14,12 @@ from ensemble_runtime.canary.compare import Comparison
 from ensemble_runtime.canary.step import CanaryStep
 from ensemble_runtime.canary.work import Outcome, Work, select
 from ensemble_runtime.errors import DeadlineError, OverloadedError, ServingError, UnavailableError
-from ensemble_runtime.graph.audit import BUSY_SHARE, measure_load, size_of
+from ensemble_runtime.graph.audit import measure_load, size_of
 from ensemble_runtime.requests.options import Timeout
 from ensemble_runtime.servable import BACKGROUND
 from ensemble_runtime.tensors import Tensors
 
+_BUSY_SHARE = 0.5  # copies double the work, so above this load there is no room for them
 _LEAST_PAUSE = 0.1  # between probes
 _PAUSE_FACTOR = 9  # times the serving revision's time, so that probes take a tenth of a shared model at most
 _LATE_PROBE_SECONDS = 1.0  # after this, copies are shed until none is in flight
@@ -43,7 +44,7 @@ class Shadow:
         """Measure the serving revision's load, until this is cancelled. That drops the copies in flight."""
         try:
             while True:
-                self._is_busy = await measure_load(models) > BUSY_SHARE
+                self._is_busy = await measure_load(models) > _BUSY_SHARE
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -116,7 +117,8 @@ class Shadow:
         if may_be_load and not self._probe_has_failed:
             self._record.count("shed", len(outcome.places))
         else:
-            self._record.candidate.add(outcome, is_timed=is_probe)
+            # A group has one time. Counting it for each request would make a few probes look like many.
+            self._record.candidate.add(outcome, samples=int(is_probe))
         return not may_be_load
 
     async def _compare(

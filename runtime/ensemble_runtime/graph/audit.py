@@ -28,7 +28,7 @@ from ensemble_runtime.tensors import Array, Tensors
 
 _OUTCOMES = ("agreed", "disagreed", "shed", "failed")
 _TURN_SECONDS = 0.5
-BUSY_SHARE = 0.7  # above this load, any more work would delay the callers
+_BUSY_SHARE = 0.7  # above this load, any more work would delay the callers
 _POLL_SECONDS = 0.01
 _CALL_SECONDS = 60
 # A pass cannot be interrupted, so a caller may have to wait for one. Batches are sized to take this long.
@@ -122,7 +122,7 @@ class Auditor:
         loop = asyncio.get_running_loop()
         try:
             while self._samples:
-                if await measure_load(self._models) > BUSY_SHARE:
+                if await measure_load(self._models) > _BUSY_SHARE:
                     continue
                 until = loop.time() + _TURN_SECONDS
                 left = len(self._samples)

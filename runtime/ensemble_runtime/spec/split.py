@@ -23,9 +23,9 @@ Side effects
 
 `shadow`
     A copy is sent once the serving revision has answered. Copies run at background priority, and are shed
-    when too many are in flight, when the router is busy, or when they wait too long. One at a time, and at
-    most ten a second, runs at its request's own priority. So a busy service still gathers evidence, and only
-    these copies are timed.
+    when too many are in flight, when the router or its models are over half busy, or when they wait too
+    long. Up to ten times a second, the copies of one group run at their requests' own priority. So a busy
+    service still gathers evidence, and only these groups are timed, each as one sample.
 
 Comparison
     - Class scores agree if the top class is the same. They are floats with `labels` or an `activation`,
