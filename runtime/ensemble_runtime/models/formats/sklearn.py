@@ -15,6 +15,12 @@ from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.formats.tabular import estimators
 from ensemble_runtime.models.formats.tabular.columns import Column, Table, frame, matrix, numbered
 from ensemble_runtime.models.formats.tabular.files import artifact
+from ensemble_runtime.models.formats.tabular.parts import (
+    float_type,
+    keeps_training_rows,
+    obstacle_in,
+    parts_of,
+)
 from ensemble_runtime.models.formats.tabular.pickles import open_estimator
 from ensemble_runtime.models.formats.tabular.serving import FEATURES, Tabular, serve
 from ensemble_runtime.models.interface import Loaded, Setup
@@ -42,15 +48,15 @@ def read(estimator: Any, setup: Setup, categories: dict[str, Any], names: Sequen
         )
         return tabular
     method = _method_of(estimator)
-    parts = estimators.parts_of(estimator)
+    parts = parts_of(estimator)
     _limit_threads(parts, setup.threads)
     takes_texts = estimators.takes_texts(estimator, has_columns=bool(names))
     takes_records = estimators.takes_records(estimator)
     names = [_TEXT.name] if takes_texts else _names_of(estimator, names, setup)
     is_named = list(names) != numbered(len(names))
     typed = {_TEXT.name: _TEXT} if takes_texts else estimators.typed_columns(estimator, names, categories)
-    obstacle = estimators.obstacle_in(parts)
-    number_type = estimators.number_type(parts)
+    obstacle = obstacle_in(parts)
+    number_type = float_type(parts)
     # A lone booster takes codes as well, and reads a DataFrame slowly.
     takes_codes = library == "xgboost"
 
@@ -74,7 +80,7 @@ def read(estimator: Any, setup: Setup, categories: dict[str, Any], names: Sequen
         predict,
         _outputs(estimator, method),
         obstacle,
-        has_costly_rows=estimators.keeps_training_rows(parts),
+        has_costly_rows=keeps_training_rows(parts),
         untyped=[name for name in names if takes_texts or name not in typed] if obstacle else (),
     )
 

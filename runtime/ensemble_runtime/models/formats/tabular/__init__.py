@@ -4,5 +4,6 @@ files.py       tells their files apart
 columns.py     a model's columns, as tensors and as what its library takes
 serving.py     from a model and its columns to a signature and a forward pass
 pickles.py     opens a pickled estimator, or says why it cannot
-estimators.py  what a scikit-learn estimator shows of its columns, and of whether it mixes rows
+estimators.py  what a scikit-learn estimator shows of its columns
+parts.py       what an estimator holds, and so whether it mixes rows
 """
