@@ -53,7 +53,9 @@ def test_the_servers_own_url_calls_the_ensemble_and_labelled_scores_are_ranked(i
     ],
 )
 def test_class_numbers_are_shown_by_name_and_integer_scores_are_ranked(shape, array, shown):
-    metadata = {"outputs": [{"name": "y", "shape": shape, "labels": ["cat", "dog", "owl"]}]}
+    metadata = {
+        "outputs": [{"name": "y", "datatype": "INT64", "shape": shape, "labels": ["cat", "dog", "owl"]}]
+    }
     lines = readable({"y": np.array(array)}, metadata, 1).splitlines()
     assert [line.strip() for line in lines[1:]] == shown
 

@@ -13,7 +13,7 @@ import numpy as np
 from ensemble_runtime.client.values import ProtocolMetadata
 from ensemble_runtime.json_values import encode_values
 from ensemble_runtime.protocol.answers import holds_scores, stacked_answers
-from ensemble_runtime.protocol.metadata import signature_from
+from ensemble_runtime.protocol.metadata import signature_from, tensor_from
 from ensemble_runtime.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _MOST_ROWS = 20
@@ -31,7 +31,7 @@ def readable(outputs: Tensors, metadata: ProtocolMetadata, top: int) -> str:
         array = _portable(array)
         if tensor.get("json"):
             lines += _json_lines(array)
-        elif labels and _holds_scores(tensor, array):
+        elif labels and holds_scores(tensor_from(tensor), array):
             lines += _top_labels(array.reshape(-1, len(labels)), labels, top)
         elif labels and array.dtype.kind in "iu":
             table = np.array2string(array, 100, threshold=200, formatter={"int": partial(_class, labels)})
@@ -80,18 +80,6 @@ def _fixed_width(name: str, array: Array) -> Array:
 
 def _portable(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == DTYPES["BF16"] else array
-
-
-def _holds_scores(tensor: ProtocolMetadata, array: Array) -> bool:
-    """By the declared shape, since there may happen to be as many rows or tokens as there are classes."""
-    classes = len(tensor["labels"])
-    if array.dtype.kind in "iu":
-        return bool(tensor["shape"][-1:] == [classes])
-    return (
-        array.dtype.kind == "f"
-        and array.shape[-1:] == (classes,)
-        and tensor.get("batch_axis") != array.ndim - 1
-    )
 
 
 def _class(labels: Sequence[str], number: int) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from ensemble_runtime.errors import LoadError, ModelError, listed
 from ensemble_runtime.graph.axes import has_columns
 from ensemble_runtime.signature import TensorType
+from ensemble_runtime.spec.labels import holds_class_numbers
 from ensemble_runtime.tensors import FLOATS, Array, strings
 
 
@@ -48,12 +49,12 @@ def align_labels(
             raise LoadError(
                 f"{pair} list their labels differently, but {types[index]} has no axis of classes"
             )
-        if types[index].datatype in FLOATS or types[index].shape[-1:] == (len(own),):
-            place = {label: at for at, label in enumerate(own)}
-            aligners[index] = partial(_reorder, np.array([place[label] for label in labels]))
-        else:
+        if holds_class_numbers(len(own), datatype=types[index].datatype, shape=types[index].shape):
             place = {label: at for at, label in enumerate(labels)}
             aligners[index] = partial(_renumber, np.array([place[label] for label in own]))
+        else:
+            place = {label: at for at, label in enumerate(own)}
+            aligners[index] = partial(_reorder, np.array([place[label] for label in labels]))
     return labels, aligners
 
 

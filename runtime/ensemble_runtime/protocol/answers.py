@@ -13,6 +13,7 @@ from ensemble_runtime.protocol.classification import best_places
 from ensemble_runtime.protocol.files import data_url
 from ensemble_runtime.protocol.records import Part
 from ensemble_runtime.signature import Signature, TensorType
+from ensemble_runtime.spec.labels import holds_class_numbers
 from ensemble_runtime.tensors import DATATYPES, FLOATS, Array, Tensors
 
 Answer: TypeAlias = dict[str, Any]
@@ -87,7 +88,7 @@ def holds_scores(tensor: TensorType, array: Array) -> bool:
     if not tensor.labels or tensor.datatype in ("BYTES", "BOOL"):
         return False
     if tensor.datatype not in FLOATS:
-        return tensor.shape[-1:] == (len(tensor.labels),)
+        return not holds_class_numbers(len(tensor.labels), datatype=tensor.datatype, shape=tensor.shape)
     has_columns = bool(tensor.shape) and tensor.row_axis != len(tensor.shape) - 1
     return has_columns and array.shape[-1:] == (len(tensor.labels),)
 

@@ -9,6 +9,7 @@ import numpy as np
 from ensemble_runtime.errors import InvalidError, TooLargeError
 from ensemble_runtime.limits import STRINGS
 from ensemble_runtime.signature import ANY, TensorType
+from ensemble_runtime.spec.labels import holds_class_numbers
 from ensemble_runtime.tensors import FLOATS, Array, Tensors
 
 # The most work in one step. More than one step's worth is done on a thread.
@@ -19,7 +20,9 @@ _SORTED_SCORES = 2**10  # for fewer than this, a full sort is quicker than a sel
 def check_classifiable(tensor: TensorType) -> None:
     if tensor.datatype in ("BYTES", "BOOL"):
         raise InvalidError(f"output {tensor.name!r}: `classification` needs scores, but it is {tensor}")
-    if tensor.labels and tensor.datatype not in FLOATS and tensor.shape[-1:] != (len(tensor.labels),):
+    if tensor.labels and holds_class_numbers(
+        len(tensor.labels), datatype=tensor.datatype, shape=tensor.shape
+    ):
         raise InvalidError(
             f"output {tensor.name!r}: `classification` needs scores, but {tensor} holds class numbers; "
             "ask for it as it is, and look them up in the metadata's `labels`"
