@@ -65,7 +65,7 @@ def test_the_readmes_helm_command_uses_the_images_that_it_builds():
 
 def test_the_quickstart_serves_the_models_that_it_trains(tmp_path):
     page = "docs/quickstart.md"
-    shell(commands(page, "python")[0] + "\n" + commands(page, "ensemblectl init")[0], folder=tmp_path)
+    shell(commands(page, "python -c")[0] + "\n" + commands(page, "ensemblectl init")[0], folder=tmp_path)
     with serve(tmp_path / "iris.yaml") as served:
         assert '"label":"setosa"' in shell(commands(page, "curl")[0], served)
 
