@@ -25,8 +25,8 @@ from ensemblectl.local.source import Source
 from ensemblectl.local.split import Processes, member_of, supervise
 
 _WITHOUT_A_MANIFEST = (
-    "--input and --output set the models' `inputs` and `outputs`. For any other field, "
-    "`ensemblectl init` with the same models prints a manifest to edit"
+    "If that asks for a field of the manifest: --input and --output set `inputs` and `outputs`. "
+    "For any other, `ensemblectl init` with the same models prints a manifest to edit"
 )
 
 
