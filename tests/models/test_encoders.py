@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 from contextlib import ExitStack
 
 import numpy as np
@@ -112,7 +113,7 @@ async def test_a_kernel_that_fails_is_not_used(classify, monkeypatch, caplog):
 async def test_an_optimised_encoder_can_be_compiled(classify, monkeypatch, caplog):
     from ensemble_runtime.models.compiling import compiled
 
-    monkeypatch.setattr(compiled, "_gain", lambda *_: 2)
+    monkeypatch.setattr(compiled, "gain_of", lambda *_: 2)
     await classify("bert", {"num_hidden_layers": 1}, compile=True, batching={"maxBatchSize": 3})
     assert "m runs with packed texts" in caplog.text
     assert "compiled, m is" in caplog.text
@@ -138,9 +139,35 @@ def test_any_number_of_rows_reaches_onednn_as_one_of_a_few(monkeypatch):
     assert len(sizes) <= 40
 
 
-def test_a_call_holds_a_bounded_number_of_tokens_unless_it_is_one_text():
-    for seed in range(20):
-        lengths = np.random.default_rng(seed).geometric(0.005, 30).tolist()
-        calls = packing.groups(lengths)
-        assert sorted(itertools.chain(*calls)) == list(range(30))
-        assert all(len(call) == 1 or sum(lengths[row] for row in call) <= linear.MOST_ROWS for call in calls)
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_every_text_is_in_one_call_of_bounded_size(threads):
+    for seed in range(30):
+        lengths = np.random.default_rng(seed).geometric(0.02, 1 + 3 * seed).tolist()
+        calls = list(itertools.chain(*packing.shares(lengths, threads)))
+        assert sorted(itertools.chain(*calls)) == list(range(len(lengths)))
+        assert max(sum(lengths[row] for row in call) for call in calls) <= linear.MOST_ROWS + max(lengths)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "count"), [([20] * 32, 2), ([20] * 4, 1), ([500, 20], 1), ([500, 480], 2)]
+)
+def test_threads_get_shares_only_of_work_that_is_large_and_divides_evenly(lengths, count):
+    assert len(packing.shares(lengths, 2)) == count
+
+
+async def test_shares_run_on_one_thread_each_and_keep_the_order_of_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(encoders, "_LEAST_WIDTH", 0)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    model, tokenizer = bert(tmp_path)
+    texts = TEXTS * 3
+    with torch.inference_mode():
+        alone = [model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(-1) for text in texts]
+    runner = await load(tmp_path)
+    seen = set()
+
+    def record(*_):
+        seen.add((threading.current_thread().name.startswith("m-worker"), torch.get_num_threads()))
+
+    with torch.nn.modules.module.register_module_forward_hook(record):
+        np.testing.assert_allclose((await run(runner, text=rows(*texts)))["probs"], alone, atol=1e-5)
+    assert seen == {(True, 1)}

@@ -8,6 +8,7 @@ import numpy as np
 
 from ensemble_runtime.errors import InvalidError, LoadError
 from ensemble_runtime.models.formats.huggingface.encoders import optimize, packing
+from ensemble_runtime.models.formats.huggingface.hosting import Workers, free_threads
 from ensemble_runtime.models.interface import Setup, bucket
 from ensemble_runtime.models.torch_hosts.host import Host
 from ensemble_runtime.signature import BATCH, TensorType
@@ -129,6 +130,8 @@ class Grouper:
         self, setup: Setup, model: Any, tokenizer: Any, tensors: tuple[TensorType, ...], most: int
     ) -> None:
         self.tensors = tensors
+        self._setup = setup
+        self._workers = Workers(setup.model.name)
         self._most = most
         unpadded = getattr(model.config, "pad_token_id", None) is None
         # Such a classifier could not tell padding from text.
@@ -146,33 +149,41 @@ class Grouper:
         self._buckets = False
 
     def run(self, tokens: Tokens, host: Host) -> Array:
-        calls = self._calls(tokens)
-        answers = np.concatenate([self._call(self._padded(tokens, rows), host) for rows in calls])
-        return answers[np.argsort(list(itertools.chain(*calls)))]
+        order, answers = self._answers(tokens, host)
+        return np.concatenate(answers)[np.argsort(order)]
 
     def each(self, tokens: Tokens, host: Host) -> list[Array]:
         """The answer for each row. One that has a vector for each token comes without the padding's."""
-        answers = {}
-        for rows in self._calls(tokens):
-            for row, answer in zip(rows, self._call(self._padded(tokens, rows), host), strict=True):
-                length = len(tokens["input_ids"][row])
-                real = slice(-length, None) if self._left else slice(length)
-                answers[row] = answer[real] if answer.ndim > 1 else answer
-        return [answers[row] for row in sorted(answers)]
+        order, answers = self._answers(tokens, host)
+        by_row = {}
+        for row, answer in zip(order, itertools.chain(*answers), strict=True):
+            length = len(tokens["input_ids"][row])
+            real = slice(-length, None) if self._left else slice(length)
+            by_row[row] = answer[real] if answer.ndim > 1 else answer
+        return [by_row[row] for row in sorted(by_row)]
 
     def prepare(self, batches: list[Tokens], host: Host) -> None:
         padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
         host.prepare(padded)
 
-    def _calls(self, tokens: Tokens) -> list[list[int]]:
-        lengths = list(map(len, tokens["input_ids"]))
-        if self._alone:
-            return [[row] for row in range(len(lengths))]
-        return packing.groups(lengths) if self._is_packed else groups(lengths, _CALL_TOKENS[self._way])
+    def _answers(self, tokens: Tokens, host: Host) -> tuple[list[int], list[Array]]:
+        """The rows in the order that they were run in, and the answer of each call."""
 
-    def _call(self, tensors: Tensors, host: Host) -> Array:
-        (answer,) = host(tensors).values()
-        return answer
+        def call(rows: list[int]) -> Array:
+            (answer,) = host(self._padded(tokens, rows)).values()
+            return answer
+
+        shares = self._shares(list(map(len, tokens["input_ids"])))
+        order = [row for share in shares for rows in share for row in rows]
+        return order, self._workers.run(call, shares)
+
+    def _shares(self, lengths: list[int]) -> list[list[list[int]]]:
+        """The rows of each call, for each thread."""
+        if self._alone:
+            return [[[row] for row in range(len(lengths))]]
+        if self._is_packed:
+            return packing.shares(lengths, free_threads(self._setup))
+        return [groups(lengths, _CALL_TOKENS[self._way])]
 
     def _padded(self, tokens: Tokens, rows: Sequence[int]) -> Tensors:
         length = max(len(tokens["input_ids"][row]) for row in rows)

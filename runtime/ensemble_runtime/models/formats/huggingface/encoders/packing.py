@@ -6,6 +6,7 @@ embeddings and the head see the usual padded batch. Attention uses it to keep ea
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ensemble_runtime.models.formats.huggingface.encoders import linear
@@ -28,6 +30,10 @@ STACKS = {
     "roberta": "encoder",
     "xlm-roberta": "encoder",
 }
+
+_CALL_TOKENS = linear.MOST_ROWS - 64  # on average, so that a call seldom has more than oneDNN takes at once
+_LEAST_SHARE_TOKENS = 96  # with fewer, threads would mostly read the weights and wait for the GIL
+_MOST_IMBALANCE = 1.25  # about what one call loses by running on several threads
 
 _NAME = "packed_sdpa"
 _usual_attention = AttentionInterface()["sdpa"]
@@ -68,17 +74,27 @@ def is_packed(model: Any) -> bool:
     return bool(model.config._attn_implementation == _NAME)
 
 
-def groups(lengths: Sequence[int]) -> list[list[int]]:
-    """The rows of each call: in order of length, and as many as the linear layers take at once."""
-    found: list[list[int]] = []
-    room = 0
+def shares(lengths: Sequence[int], threads: int) -> list[list[list[int]]]:
+    """The rows of each call, for each thread. Work that is small or divides badly is one share."""
+    total = sum(lengths)
+    if threads > 1 and total >= threads * _LEAST_SHARE_TOKENS:
+        calls = _calls(lengths, threads * math.ceil(total / threads / _CALL_TOKENS))
+        found = [calls[thread::threads] for thread in range(threads)]
+        largest = max(sum(lengths[row] for call in share for row in call) for share in found)
+        if largest <= _MOST_IMBALANCE * total / threads:
+            return found
+    return [_calls(lengths, math.ceil(total / _CALL_TOKENS))]
+
+
+def _calls(lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Up to so many, in order of length, with about as many tokens in each."""
+    each = sum(lengths) / count
+    found: dict[int, list[int]] = {}
+    before = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if lengths[row] > room:
-            found.append([])
-            room = linear.MOST_ROWS
-        found[-1].append(row)
-        room -= lengths[row]
-    return found
+        found.setdefault(int((before + lengths[row] / 2) / each), []).append(row)
+        before += lengths[row]
+    return list(found.values())
 
 
 def _mask(attention_mask: Tensor | None = None, **others: Any) -> Any:
@@ -113,8 +129,8 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any
     results = []
     start = 0
     for texts, length in mask.runs:
-        views = [_texts_of(tensor, start, texts, length) for tensor in (query, key, value)]
-        attended = torch.nn.functional.scaled_dot_product_attention(*views, scale=others.get("scaling"))
+        queries, keys, values = (_texts_of(tensor, start, texts, length) for tensor in (query, key, value))
+        attended = scaled_dot_product_attention(queries, keys, values, scale=others.get("scaling"))
         results.append(attended.transpose(1, 2).flatten(0, 1))
         start += texts * length
     results.append(query.new_zeros(mask.filler, heads, width))
