@@ -18,6 +18,8 @@ from ensemble_runtime.tensors import Array
 
 Encoded: TypeAlias = Mapping[str, Any]  # one sequence: a list for each of the model's inputs, with no padding
 
+_MOST_SEQUENCES = {"cpu": 32, "cuda": 256}  # at a time, where the manifest sets no `maxBatchSize`
+
 
 class TokenTask(Task):
     pads = True
@@ -32,7 +34,7 @@ class TokenTask(Task):
         tensors = text.token_types(pretrained.model, self.tokenizer)
         self._grouper = text.Grouper(setup, pretrained.model, self.tokenizer, tensors, self.most_tokens)
         self._host = host_for(self.forward, setup, tensors, self.result_shape)
-        self._most_sequences = setup.model.batching.full_batch
+        self._most_sequences = setup.model.batching.max_batch_size or _MOST_SEQUENCES[setup.device]
         self.instances = self._host.instances
 
     def forward(self, values: Mapping[str, Any]) -> torch.Tensor:
