@@ -14,6 +14,8 @@ from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ensemble_runtime.errors import InvalidError, LoadError
+from ensemble_runtime.models.formats.huggingface import encoders
+from ensemble_runtime.models.formats.huggingface.encoders import linear
 from ensemble_runtime.models.media.images import decoded
 from tests.models.loading import load, rows, run
 from tests.models.networks import SMALL, WORDS, encoded, vit
@@ -46,6 +48,21 @@ def saved(folder, name, **config):
         "text": [tokenizer(text, return_tensors="pt", **padding) for text in TEXTS],
         "image": [AutoImageProcessor.from_pretrained(folder)(photo, return_tensors="pt") for photo in PHOTOS],
     }
+
+
+@pytest.mark.skipif(not linear.suits(torch.zeros(1)), reason="oneDNN's linear layers are used only on x86")
+@pytest.mark.parametrize("family", ["ViT", "DeiT", "Dinov2"])
+async def test_a_vision_transformer_runs_with_onednn_and_answers_as_before(
+    tmp_path, monkeypatch, caplog, family
+):
+    monkeypatch.setattr(encoders, "_LEAST_WIDTH", 0)
+    caplog.set_level("INFO")
+    model, inputs = saved(tmp_path, f"{family}ForImageClassification", **IMAGE_TOWER, initializer_range=0.3)
+    answer = await run(await load(tmp_path), image=rows(*map(encoded, PHOTOS)))
+    assert "m runs with oneDNN's linear layers" in caplog.text
+    with torch.inference_mode():
+        alone = [model(**each).logits[0].softmax(-1) for each in inputs["image"]]
+    np.testing.assert_allclose(answer["probs"], alone, atol=1e-5)
 
 
 async def embeddings(runner, kind):

@@ -9,6 +9,7 @@ import torch
 
 from ensemble_runtime.errors import LoadError, listed
 from ensemble_runtime.models.formats.huggingface import images, text
+from ensemble_runtime.models.formats.huggingface.encoders import optimize
 from ensemble_runtime.models.formats.huggingface.hosting import host_for, tolerance_for
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
 from ensemble_runtime.models.formats.huggingface.tasks.task import per_row
@@ -25,6 +26,8 @@ def load(pretrained: Pretrained) -> Loaded:
     if pretrained.kind is None:
         raise LoadError(f"`task: {task}` is for text and images, but this takes neither; use raw")
     reader = _Texts(pretrained) if pretrained.kind == "text" else images.Images(pretrained)
+    if pretrained.kind == "image":
+        optimize(pretrained.model, setup)
     host = host_for(partial(_probs if task == "classify" else _embedding, pretrained), setup, reader.tensors)
     width = reader.run(reader.examples(1), host).shape[1]
     if task == "classify":

@@ -1,4 +1,4 @@
-"""Makes a known text encoder faster on a CPU. Its own modules still compute it, with its own weights.
+"""Makes a known encoder faster on a CPU. Its own modules still compute it, with its own weights.
 
 `linear.py` gives the linear layers a faster kernel, and `packing.py` leaves out the padding. Each change is
 kept only if the encoder then answers a sample as it did before.
@@ -23,13 +23,14 @@ from ensemble_runtime.tensors import Array
 log = logging.getLogger(__name__)
 
 KNOWN = (*packing.STACKS, "deberta-v2", "modernbert", "mpnet")
+KNOWN_FOR_IMAGES = ("vit", "deit", "dinov2")
 
 _LEAST_WIDTH = 256  # a narrower encoder spends its time in Python, to which these changes add
 _SAMPLE_LENGTHS = (3, 9, 9, 20)
 _STATES = TensorType("last_hidden_state", "FP32", (ANY, ANY))
 
 
-def optimize(model: Any, setup: Setup, most_tokens: int) -> None:
+def optimize(model: Any, setup: Setup, most_tokens: int = 0) -> None:
     """Change a model of transformers in place, if it is a known encoder or has one under its head."""
     if not _is_eligible(model, setup):
         return
@@ -40,7 +41,9 @@ def optimize(model: Any, setup: Setup, most_tokens: int) -> None:
     if packing.suits(encoder):
         changes["packed texts"] = packing.pack
 
-    sample = _sample(encoder.config.vocab_size, most_tokens)
+    config = encoder.config
+    takes_images = config.model_type in KNOWN_FOR_IMAGES
+    sample = _image_sample(config) if takes_images else _sample(config.vocab_size, most_tokens)
     original = _states(encoder, sample)
     tolerance = tolerance_for(model, setup)
     for name, change in changes.items():
@@ -61,8 +64,9 @@ def _is_eligible(model: Any, setup: Setup) -> bool:
         return False
     if setup.model.precision == "int8":  # onnxruntime takes all its passes
         return False
-    is_known = model.config.model_type in KNOWN and type(model).__module__.startswith("transformers.")
-    return is_known and model.config.hidden_size >= _LEAST_WIDTH
+    is_known = model.config.model_type in (*KNOWN, *KNOWN_FOR_IMAGES)
+    is_unchanged = type(model).__module__.startswith("transformers.")
+    return is_known and is_unchanged and model.config.hidden_size >= _LEAST_WIDTH
 
 
 def _sample(vocabulary: int, most_tokens: int) -> dict[str, torch.Tensor]:
@@ -72,8 +76,14 @@ def _sample(vocabulary: int, most_tokens: int) -> dict[str, torch.Tensor]:
     return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask).long()}
 
 
+def _image_sample(config: Any) -> dict[str, torch.Tensor]:
+    shape = (1, config.num_channels, *np.broadcast_to(config.image_size, 2))
+    return {"pixel_values": torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))}
+
+
 def _states(encoder: Any, sample: dict[str, torch.Tensor]) -> Array:
     """Of the real tokens. Those of the padding are never read."""
     with torch.inference_mode():
         states: torch.Tensor = encoder(**sample)[0]
-        return states[sample["attention_mask"].bool()].float().numpy()
+        real = states[sample["attention_mask"].bool()] if "attention_mask" in sample else states[0]
+        return real.float().numpy()
