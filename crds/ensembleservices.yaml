@@ -112,6 +112,9 @@ spec:
                       x-kubernetes-validations:
                       - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'
                         message: minReplicas must not exceed maxReplicas
+                      - rule: '!has(self.scaleToZeroAfter) || duration(self.scaleToZeroAfter) <= duration(''24h'')
+                          && duration(self.scaleToZeroAfter) > duration(''0s'')'
+                        message: '`scaleToZeroAfter` must be longer than zero, and at most 24h'
                     resources:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -767,6 +770,9 @@ spec:
                     x-kubernetes-validations:
                     - rule: '!has(self.minReplicas) || self.minReplicas <= self.maxReplicas'
                       message: minReplicas must not exceed maxReplicas
+                    - rule: '!has(self.scaleToZeroAfter) || duration(self.scaleToZeroAfter) <= duration(''24h'')
+                        && duration(self.scaleToZeroAfter) > duration(''0s'')'
+                      message: '`scaleToZeroAfter` must be longer than zero, and at most 24h'
                   resources:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
@@ -868,16 +874,18 @@ spec:
                           maxLength: 32
                           pattern: "^(([0-9]+(?:\\.[0-9]*)?|\\.[0-9]+)(ns|us|\xB5s|\u03BCs|ms|s|m|h))+$"
                           type: string
-                          description: The least time that the step takes. Without it, the step waits for the annotation
-                            `ensembleserving.io/promote`.
+                          description: The least time that the step takes, up to 24h. Without it, the step waits
+                            for the annotation `ensembleserving.io/promote`.
                       x-kubernetes-validations:
                       - rule: has(self.shadow) != has(self.weight)
                         message: a step needs either `shadow` or `weight`
+                      - rule: '!has(self.duration) || duration(self.duration) <= duration(''24h'')'
+                        message: '`duration` must be at most 24h'
                   minRequests:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: 'How many requests the new revision must get in each step. Default: 100.'
+                    description: 'How many requests the new revision must answer in each step. Default: 100.'
                   maxErrorRate:
                     maximum: 1
                     minimum: 0
@@ -943,6 +951,9 @@ spec:
               message: '`colocateWith` must be `router` or a model with a pod of its own'
             - rule: '!has(self.canary) || has(self.rollout) && self.rollout == ''Canary'''
               message: '`canary` needs `rollout: Canary`; set that, or remove `canary`'
+            - rule: '!has(self.progressDeadline) || duration(self.progressDeadline) <= duration(''24h'') && duration(self.progressDeadline)
+                > duration(''0s'')'
+              message: '`progressDeadline` must be longer than zero, and at most 24h'
           status:
             type: object
             description: What the operator last saw.
@@ -1114,7 +1125,7 @@ spec:
                         description: The same for the serving revision.
                   measuredAt:
                     type: string
-                    description: When `figures` were read.
+                    description: When `figures` or `message` last changed.
                   failedUnder:
                     type: string
                     description: A hash of the `spec.canary` that it failed. It is tried again when that changes.

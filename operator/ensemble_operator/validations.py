@@ -17,6 +17,16 @@ _OWN_POD = " || ".join(["has(self.gpus) && self.gpus > 0", *(f"has(self.{name})"
 _MODELS = "(has(self.models) ? size(self.models) : 0)"
 _STEPS = "(has(self.steps) ? size(self.steps) : 0)"
 
+
+def _within_a_day(field: str, may_be_zero: bool = False) -> dict[str, str]:
+    """The schema checks only a duration's form."""
+    length = f"duration(self.{field})"
+    rule = f"!has(self.{field}) || {length} <= duration('24h')"
+    if may_be_zero:
+        return {rule: f"`{field}` must be at most 24h"}
+    return {f"{rule} && {length} > duration('0s')": f"`{field}` must be longer than zero, and at most 24h"}
+
+
 VALIDATIONS: dict[str, dict[str, str]] = {
     "EnsembleService": {
         f"size(self.metadata.name) <= 63 && self.metadata.name.matches('{SERVICE_NAME_PATTERN}')": (
@@ -41,8 +51,12 @@ VALIDATIONS: dict[str, dict[str, str]] = {
         "!has(self.canary) || has(self.rollout) && self.rollout == 'Canary'": (
             "`canary` needs `rollout: Canary`; set that, or remove `canary`"
         ),
+        **_within_a_day("progressDeadline"),
     },
-    "CanaryStep": {"has(self.shadow) != has(self.weight)": "a step needs either `shadow` or `weight`"},
+    "CanaryStep": {
+        "has(self.shadow) != has(self.weight)": "a step needs either `shadow` or `weight`",
+        **_within_a_day("duration", may_be_zero=True),
+    },
     "Model": {
         "!(self.name in ['router', 'request'])": "`router` and `request` are reserved; choose another name",
         "has(self.uri) || has(self.code)": "a model needs `uri` or `code`",
@@ -70,6 +84,7 @@ VALIDATIONS: dict[str, dict[str, str]] = {
         "!has(self.minReplicas) || self.minReplicas <= self.maxReplicas": (
             "minReplicas must not exceed maxReplicas"
         ),
+        **_within_a_day("scaleToZeroAfter"),
     },
     "Step": {
         "self.name != 'request'": "`request` is reserved; choose another name",

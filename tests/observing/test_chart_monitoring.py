@@ -114,17 +114,18 @@ def pods_of(manifest, served, folder):
 
 
 @contextlib.contextmanager
-def sleeping_router(folder):
-    """A router whose one model is asleep, as `pods_of` gives a pod."""
+def sleeping_router(folder, state):
+    """A router whose one model may sleep and has no replica, as `pods_of` gives a pod."""
+    folder.mkdir()
     item = parse_service(service({"models": [python_model("resting", SAME)]}, "asleep"))
     router = placement.pods_of(item)[-1]
     config = placement.config_of(item, router, lambda _: [])
-    (folder / NOTICES_FILE).write_text(json.dumps({"pods": {"resting": {"state": "Asleep"}}}))
+    (folder / NOTICES_FILE).write_text(json.dumps({"pods": {"resting": {"state": state}}}))
     place = {"host": "127.0.0.1", "port": free_port(), "grpcPort": None, "sleep": str(folder)}
     (file := folder / "router.json").write_text(json.dumps(config.written() | place))
     with subprocess.Popen([sys.executable, "-m", "ensemble_runtime.server", file]) as process:
         try:
-            yield "asleep-router", pod_template(item, router, Settings()), f"127.0.0.1:{place['port']}"
+            yield folder.name, pod_template(item, router, Settings()), f"127.0.0.1:{place['port']}"
         finally:
             process.kill()
 
@@ -150,7 +151,8 @@ def api(chart, tmp_path_factory):
 
         as_released(pods[-1][1])
 
-        pods.append(stack.enter_context(sleeping_router(folder)))
+        pods.append(stack.enter_context(sleeping_router(folder / "asleep-router", "Asleep")))
+        pods.append(stack.enter_context(sleeping_router(folder / "next-revision-router", "Delayed")))
         shadowing, pod = shadowing_router(stack.enter_context(Cluster(tmp_path_factory.mktemp("canary"))))
         pods.append(pod)
 
@@ -236,7 +238,7 @@ def test_every_alert_fires_for_the_sick_service_and_none_for_a_well_or_a_sleepin
                 fired.add(alert["labels"]["alertname"])
         return fired == names
 
-    eventually(lambda: api("query", query='ensemble_replicas{ensemble="asleep"} == 0')["result"])
+    eventually(lambda: len(api("query", query='ensemble_replicas{ensemble="asleep"} == 0')["result"]) == 2)
     eventually(all_have_fired)
     assert not api("query", query='ALERTS{ensemble="asleep"}')["result"]
     assert api("query", query='ensemble_requests_total{ensemble="well", outcome="ok"} > 0')["result"]

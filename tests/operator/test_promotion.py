@@ -144,6 +144,12 @@ def test_errors_count_only_above_the_serving_revisions_own():
     assert after(300, report(tally(1000, 300), tally(1000, 0))).phase == "Failed"
 
 
+def test_an_outage_that_fails_both_revisions_promotes_nothing():
+    spec = canary({"weight": 50, "duration": "1m"})
+    place = after(60, report(tally(500, errors=497), tally(500, errors=497)), spec=spec)
+    assert place.phase == "Waiting" and "answered 3 of the 100 requests" in place.message
+
+
 def test_a_weight_of_100_leaves_no_baseline_and_still_fails():
     spec = canary({"weight": 100, "duration": "1m"})
     assert after(1, report(tally(50, 50), tally(0)), spec=spec).phase == "Failed"
@@ -220,6 +226,12 @@ def test_figures_alone_change_the_status_only_now_and_then():
     for second in range(1, 300):
         places.append(advance(DEFAULTS, places[-1], Seen(evidence=[report(tally(second))]), at(second)))
     assert len(set(places)) == 20
+
+
+def test_a_step_without_traffic_leaves_the_status_alone_until_a_request_comes():
+    waiting = after(300, report(tally(0)))
+    assert advance(DEFAULTS, waiting, Seen(evidence=[report(tally(0))]), at(9000)) == waiting
+    assert advance(DEFAULTS, waiting, Seen(evidence=[report(tally(1))]), at(9000)).figures.requests == 1
 
 
 def test_an_edit_keeps_the_place_only_while_it_fits():

@@ -49,6 +49,7 @@ def test_durations_are_read_as_go_reads_them(text, expected):
         (one(format="pytorch"), "format: expected 'pt2', 'torchscript'"),
         (service({"progressDeadline": 600}), "progressDeadline: a duration needs a unit"),
         (service({"service": {"annotations": {"internal": False}}}), 'quote it, as in "false"'),
+        (one(autoscaling={"maxReplicas": 1, "scaleToZeroAfter": 900}), "After: a duration needs a unit"),
         (one(batching={"maxQueueDelay": 5}), "maxQueueDelay: a duration needs a unit"),
         (one(batching={"maxQueueDelay": "5"}), "maxQueueDelay: '5' is not a duration"),
         (one(batching={"maxBatchSize": 0}), "maxBatchSize: expected greater than or equal to 1"),

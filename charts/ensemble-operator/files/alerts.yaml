@@ -19,10 +19,11 @@
   annotations:
     summary: "{{ $labels.namespace }}/{{ $labels.ensemble }} refuses {{ $value | humanizePercentage }} of its requests."
     description: A queue is full, or longer than the deadline. Give the busiest model more replicas.
+# One router that finds the model asleep is enough: that of a revision which is still loading never does.
 - alert: EnsembleModelDown
   expr: |
     max by (namespace, ensemble, model) (ensemble_replicas) == 0
-      unless min by (namespace, ensemble, model) (ensemble_asleep) == 1
+      unless max by (namespace, ensemble, model) (ensemble_asleep) == 1
   for: $for
   labels: {severity: critical}
   annotations:

@@ -57,7 +57,7 @@ class CanaryStatus(Section):
     figures: Figures | None = None
     """The comparison so far, or at the end."""
     measured_at: str | None = None
-    """When `figures` were read."""
+    """When `figures` or `message` last changed."""
     failed_under: str | None = None
     """A hash of the `spec.canary` that it failed. It is tried again when that changes."""
 

@@ -71,7 +71,10 @@ def advance(canary: Canary, place: CanaryStatus, seen: Seen, now: str) -> Canary
     is_early = seconds_between(place.since or now, now) < _DELIVERY_SECONDS
     if (phase == place.phase and is_fresh) or (is_early and _is_settling(seen)):
         return place
-    return _moved(measured, phase, f"{_describe(canary, place)}: {message}")
+    moved = _moved(measured, phase, f"{_describe(canary, place)}: {message}")
+    # Without traffic a step may last for weeks, and the time alone is not worth a write.
+    has_news = moved.model_copy(update={"measured_at": place.measured_at}) != place
+    return moved if has_news else place
 
 
 def seconds_until_next_look(place: CanaryStatus, now: str) -> float:
@@ -102,9 +105,11 @@ def _lack(canary: Canary, place: CanaryStatus, seen: Seen, comparison: Compariso
         return f"no report yet from port {MONITORING_PORT} of {silent} of {seen.routers} serving routers"
     if blocked := [each for each in seen.evidence if each.obstacle]:
         return _obstacle(blocked[0])
-    count = comparison.figures.compared if place.shadow else comparison.figures.requests
+    # A failure is no evidence in its favour, even while the serving revision fails as often.
+    answered = sum(each.candidate.requests - each.candidate.errors for each in seen.evidence)
+    count = comparison.figures.compared if place.shadow else answered
     if count < canary.min_requests:
-        return f"it has had {count} of the {canary.min_requests} requests that minRequests asks for"
+        return f"it has answered {count} of the {canary.min_requests} requests that minRequests asks for"
     if comparison.breaches:
         return f"{comparison.breaches[0].message}, which may be chance; more requests will decide"
     return None

@@ -18,7 +18,7 @@ class CanaryStep(Section):
     weight: Percent | None = None
     """The percentage of requests that the new revision answers."""
     duration: Duration | None = None
-    """The least time that the step takes. Without it, the step waits for the annotation
+    """The least time that the step takes, up to 24h. Without it, the step waits for the annotation
     `ensembleserving.io/promote`."""
 
 
@@ -32,7 +32,7 @@ class Canary(Section):
     ]
     """The steps, in order. By default `shadow: 100`, `weight: 10` and `weight: 50`, for 5m each."""
     min_requests: Annotated[int, Field(ge=0, le=2**31 - 1)] = 100
-    """How many requests the new revision must get in each step."""
+    """How many requests the new revision must answer in each step."""
     max_error_rate: Rate = 0.01
     """The share of its requests that the new revision may fail, above the serving revision's own share."""
     max_disagreement: Rate = 0.1

@@ -21,7 +21,7 @@ _PATTERNS = {
     service.SERVICE_NAME_PATTERN: f"{_LABEL}, starting with a letter",
     fields.STEP_PATTERN: "letters, digits, '-' and '_', starting and ending with a letter or digit",
 }
-_DURATIONS = {"timeout", "passTimeout", "maxQueueDelay", "progressDeadline", "duration"}
+_DURATIONS = {"timeout", "passTimeout", "maxQueueDelay", "progressDeadline", "duration", "scaleToZeroAfter"}
 _OPAQUE = {"options", "podTemplate"}  # where a null is the user's own value
 _MAPS = {"weights", "inputs", "outputs", "labels", "nodeSelector"}  # where an empty entry is no default
 _VARIABLE_FIELDS = ("name", "value", "valueFrom")
