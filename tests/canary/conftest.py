@@ -10,6 +10,7 @@ from ensemble_runtime.errors import InvalidError
 def predict(x):
     if (x[:, 0] == -1).any(): raise InvalidError("neither takes it")
     if (x[:, 0] == -7).any(): raise RuntimeError("both are broken")
+    if (x[:, 0] == -9).any(): raise InvalidError("the candidate raises on it")
     return x
 """
 CANDIDATE = """
@@ -19,12 +20,13 @@ async def predict(x):
     first = x[:, 0]
     if (first == -1).any(): raise InvalidError("neither takes it")
     if (first == -2).any(): raise InvalidError("only the candidate refuses")
-    if ((first == -3) | (first == -7)).any(): raise RuntimeError("broken")
+    if ((first == -3) | (first == -7) | (first == -9)).any(): raise RuntimeError("broken")
     if (first == -4).any(): await asyncio.sleep(1000)
     if (first == -8).any(): os._exit(1)
     y = x * 1.01
     y[first == -5] = float("nan")
     y[first == -6] = 1000
+    y[first == -10] = -float("inf")
     return y
 """
 # Without `batch`. It writes a line for each call to the file that the request names.
@@ -32,7 +34,7 @@ LOGGED = """
 def predict(x, file):
     with open(file.item(), "a") as calls: calls.write("{0}\\n")
     assert "{0}" == "serving" or x[0, 0] != -3
-    return x
+    return x * float("nan") if "{0}" == "candidate" and x[0, 0] == -5 else x
 """
 
 

@@ -7,7 +7,7 @@ from ensemble_runtime.errors import ModelError, UnauthorizedError
 from ensemble_runtime.spec.parse import parse_service
 from ensemble_runtime.spec.placement import pods_of
 from ensemble_runtime.tensors import strings
-from tests.canary.conftest import logged
+from tests.canary.conftest import CANDIDATE, logged, spec
 from tests.serving import python_model, service
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -38,6 +38,22 @@ def test_a_model_without_batch_is_called_exactly_once(unbatched, tmp_path):
     calls = [(tmp_path / name).read_text().split() for name in ("copied", "answered", "failed")]
     assert calls == [["serving"], ["candidate"], ["candidate"]]
     assert serving.evidence().candidate.errors == 1
+    call(serving, -5, tmp_path / "nan")
+    assert serving.evidence().last_error == "not a number"
+
+
+def test_the_rows_of_a_failed_list_are_not_run_again_if_that_has_side_effects(cluster, pair):
+    changed = spec(CANDIDATE)
+    changed["models"][0]["sideEffects"] = True
+    serving, careful = pair[0], cluster.router(changed).wait()
+    serving.split(careful, weight=100)
+    answer = serving.http.post(f"{serving.url}/predict", json=[{"x": [1, 0]}, {"x": [-7, 0]}])
+    assert answer.json()["error"] == "step 'm': model 'm': RuntimeError: broken"
+    assert serving.evidence().candidate.requests == 1
+    # The other served name has none, so a bad request for it still counts against neither revision.
+    serving.split(careful, "side-effects", shadow=100)
+    assert serving.http.post(f"{serving.url}/predict/free", json={"x": [-1]}).status_code == 400
+    assert not serving.evidence().serving.errors
 
 
 def test_one_that_has_no_side_effects_is_copied_and_tried_again(unbatched, tmp_path):
@@ -68,6 +84,13 @@ def test_a_candidate_with_another_signature_gets_nothing(unbatched, pair, tmp_pa
     assert seen.message == "output 'y' of 'test' is FP32 [1, 2], and FP32 [-1, 2] in the candidate"
     assert call(serving, 1, tmp_path / "calls").parameters["revision"] == serving.revision
     assert serving.evidence().unsent == 1
+
+
+def test_a_candidate_that_would_read_a_row_without_names_in_another_order_gets_nothing(cluster, unbatched):
+    reordered = logged("candidate")
+    reordered["models"][0]["inputs"].reverse()
+    seen = unbatched[0].split(cluster.router(reordered).wait(), "signature", weight=100)
+    assert seen.message == "the inputs of 'test' are in another order in the candidate: 'file', 'x'"
 
 
 def test_a_candidate_that_demands_other_keys_gets_nothing(unbatched, pair):

@@ -93,7 +93,8 @@ def test_a_list_whose_part_the_candidate_fails_is_answered_by_the_serving_revisi
 
 
 @pytest.mark.parametrize(
-    ("first", "kind"), [(-2, "invalid"), (-3, "model"), (-4, "deadline"), (-5, "not a number")]
+    ("first", "kind"),
+    [(-2, "invalid"), (-3, "model"), (-4, "deadline"), (-5, "not a number"), (-10, "not a number")],
 )
 def test_the_serving_revision_answers_what_the_candidate_fails(pair, first, kind):
     serving, candidate = pair
@@ -102,7 +103,7 @@ def test_the_serving_revision_answers_what_the_candidate_fails(pair, first, kind
     assert (revision(answer), answer.outputs["y"].tolist()) == (serving.revision, [[first, 0]])
     seen = serving.until(lambda seen: seen.candidate.requests)
     assert (seen.candidate.requests, seen.candidate.errors, seen.fallbacks) == (1, 1, 1)
-    assert seen.last_error == kind
+    assert (seen.last_error, seen.candidate.overloads) == (kind, kind == "deadline")
 
 
 def test_what_is_wrong_for_both_revisions_counts_against_neither(pair):
@@ -112,11 +113,42 @@ def test_what_is_wrong_for_both_revisions_counts_against_neither(pair):
         serving.row(-1)
     with pytest.raises(InvalidError, match="expected FP32"):
         serving.call({"x": np.float32([[1, 2, 3]])})
-    assert np.isnan(serving.row(np.nan).outputs["y"][0, 0])
-    seen = serving.evidence()
-    assert (seen.candidate.errors, seen.serving.errors) == (0, 0)
+    with pytest.raises(InvalidError, match="the candidate raises on it"):
+        serving.row(-9)
     with pytest.raises(ModelError, match="both are broken"):
         serving.row(-7)
+    seen = serving.evidence()
+    assert (seen.candidate.requests, seen.serving.requests) == (0, 0)
+
+
+def test_what_both_raise_on_counts_for_both_while_both_have_a_share(pair):
+    serving, candidate = pair
+    serving.split(candidate, weight=50)
+    for _ in range(30):
+        with pytest.raises(ModelError):
+            serving.row(-7)
+    seen = serving.evidence()
+    assert seen.candidate.errors and seen.candidate.errors + seen.serving.errors == 30
+
+
+def test_nan_or_a_mask_that_both_revisions_give_counts_as_an_answer(pair):
+    serving, candidate = pair
+    serving.split(candidate, weight=100)
+    assert np.isnan(serving.row(np.nan).outputs["y"][0, 0])
+    assert [revision(serving.row(1, -np.inf)) for _ in range(2)] == [serving.revision, candidate.revision]
+    seen = serving.evidence()
+    assert (seen.candidate.requests, seen.candidate.errors, sum(seen.candidate.latencies)) == (3, 0, 3)
+    assert revision(serving.row(-5, -np.inf)) == serving.revision
+    assert serving.evidence().candidate.errors == 1
+
+
+def test_the_search_for_a_failing_row_adds_no_requests(pair):
+    serving, candidate = pair
+    serving.split(candidate, weight=50)
+    answer = serving.http.post(f"{serving.url}/predict", json=[{"x": [1, 0]}] * 15 + [{"x": [-7, 0]}])
+    assert answer.json()["error"].startswith("row 15")
+    seen = serving.evidence()
+    assert seen.candidate.requests + seen.serving.requests == 1
 
 
 def test_requests_that_arrive_together_each_get_their_own_answer(pair):

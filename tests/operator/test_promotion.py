@@ -67,6 +67,13 @@ def simulate(rng, step, seconds, errors=(0, 0), disagreement=0, slowdown=1):
     return place, 5 * look
 
 
+@pytest.mark.parametrize(("overloads", "phase"), [(0, "Failed"), (200, "Running")])
+def test_an_overloaded_serving_revision_excuses_only_overloads(overloads, phase):
+    old = tally(10_000, errors=3000).model_copy(update={"overloads": 3000})
+    new = tally(1000, errors=200).model_copy(update={"overloads": overloads})
+    assert after(10, report(new, old)).phase == phase
+
+
 @pytest.mark.parametrize("step", [{"shadow": 100}, {"weight": 10}], ids=str)
 def test_an_equal_revision_passes_although_both_are_noisy(step):
     rng = np.random.default_rng(0)

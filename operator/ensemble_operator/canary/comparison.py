@@ -35,6 +35,8 @@ def compare(canary: Canary, step: CanaryStep, evidence: Sequence[Evidence]) -> C
     compared = sum(each.compared for each in evidence)
     disagreed = sum(each.disagreed for each in evidence)
     breaches = [*_errors(canary, new, old), *_disagreement(canary, disagreed, compared)]
+    if old and old.overloads:  # the new revision has less load, so these would excuse as many real faults
+        breaches += _errors(canary, _without_overloads(new), _without_overloads(old))
     if old and any(old.latencies) and any(new.latencies):
         slack = max(each.latency_slack for each in evidence)
         breaches += _latency(canary, new.latencies, old.latencies, slack)
@@ -56,6 +58,7 @@ def is_sound(evidence: Evidence) -> bool:
     """A router may run its owner's code, and so report anything."""
     tallies = (evidence.serving, evidence.candidate)
     parts = [(evidence.disagreed, evidence.compared), *((each.errors, each.requests) for each in tallies)]
+    parts += [(each.overloads, each.errors) for each in tallies]
     parts += [(0, count) for each in tallies for count in each.latencies]
     fits = all(len(each.latencies) < len(_EDGES) for each in tallies)
     return fits and all(0 <= part <= whole < 2**50 for part, whole in parts)
@@ -112,8 +115,13 @@ def _total(tallies: list[Tally]) -> Tally:
     return Tally(
         requests=sum(each.requests for each in tallies),
         errors=sum(each.errors for each in tallies),
+        overloads=sum(each.overloads for each in tallies),
         latencies=list(map(sum, zip_longest(*(each.latencies for each in tallies), fillvalue=0))),
     )
+
+
+def _without_overloads(tally: Tally) -> Tally:
+    return Tally(requests=tally.requests - tally.overloads, errors=tally.errors - tally.overloads)
 
 
 def _error_rate(tally: Tally) -> float:

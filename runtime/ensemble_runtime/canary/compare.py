@@ -20,7 +20,7 @@ class Comparison:
     def __init__(self, signature: Signature, tolerance: float) -> None:
         self._types = {t.name: replace(t, holds=known_scale(t) or t.holds) for t in signature.outputs}
         self._tolerance = tolerance
-        self._typical: dict[str, float] = {}  # the size of each output's numbers or vectors
+        self._typical: dict[str, Array] = {}  # the size of each output's vectors, or of each column's numbers
 
     def disagreed(self, serving: Tensors, candidate: Tensors, classified: Collection[str] = ()) -> float:
         """The sum, over the requests of these stacked answers, of the share of each that disagrees.
@@ -38,23 +38,35 @@ class Comparison:
                 differences = _top_classes(ours) != _top_classes(theirs)
             else:
                 try:
-                    differences = self._rule(self._types[name], ours).differences(ours, theirs)
+                    differences = self._differences(self._types[name], ours, theirs)
                 except ServingError:  # what should be JSON is not
                     differences = ours != theirs
             worst = np.maximum(worst, differences.reshape(len(ours), -1).mean(1))
         return float(np.sum(worst))
 
-    def _rule(self, tensor: TensorType, ours: Array) -> Rule:
+    def _differences(self, tensor: TensorType, ours: Array, theirs: Array) -> Array:
         kind = _kind(tensor, ours)
+        differences = self._rule(tensor, kind, ours).differences(ours, theirs)
+        if kind == "class" and tensor.holds == "probabilities" and not is_one_number(tensor):
+            # Several classes may be true at once, and then the top one is only part of the answer.
+            differences |= ~_sums_to_one(ours) & ((ours > 0.5) != (theirs > 0.5)).any(-1)
+        if _is_table(tensor, ours) and differences.size == ours.size:
+            # By its share of the cells, one wrong column among many would always be within the limit.
+            return np.asarray(differences.reshape(ours.shape).any(-1))
+        return differences
+
+    def _rule(self, tensor: TensorType, kind: Kind, ours: Array) -> Rule:
         if kind not in ("number", "vector"):
             return Rule(tensor, kind, max_share=self._tolerance)
         # A value that happens to be near zero is held to the typical one's tolerance.
         values = np.nan_to_num(ours.astype(np.float64), posinf=0, neginf=0)
-        is_vector = kind == "vector" and not is_one_number(tensor)
-        size = float(np.median(np.linalg.norm(values, axis=-1) if is_vector else np.abs(values)))
+        if kind == "vector" and not is_one_number(tensor):
+            size = np.median(np.linalg.norm(values, axis=-1))
+        else:  # each column may have its own unit
+            size = np.median(np.abs(values), axis=(0, 1) if _is_table(tensor, ours) else None)
         typical = self._typical.get(tensor.name, size)
         self._typical[tensor.name] = typical + (size - typical) * _WEIGHT
-        return Rule(tensor, kind, max(self._tolerance * typical, _ROUNDING), max_share=self._tolerance)
+        return Rule(tensor, kind, np.maximum(self._tolerance * typical, _ROUNDING), max_share=self._tolerance)
 
 
 def _kind(tensor: TensorType, ours: Array) -> Kind:
@@ -62,9 +74,17 @@ def _kind(tensor: TensorType, ours: Array) -> Kind:
     kind = kind_of(tensor)
     if kind != "class or vector":
         return kind
-    scores = ours.astype(np.float32, copy=False)
-    sums_to_one = scores.min() >= 0 and np.abs(scores.sum(-1) - 1).max() < _SUM_TOLERANCE
-    return "class" if sums_to_one else "vector"
+    return "class" if ours.min() >= 0 and _sums_to_one(ours).all() else "vector"
+
+
+def _sums_to_one(scores: Array) -> Array:
+    return np.asarray(np.abs(scores.astype(np.float32, copy=False).sum(-1) - 1) < _SUM_TOLERANCE)
+
+
+def _is_table(tensor: TensorType, stacked: Array) -> bool:
+    """Whether it is rows with a fixed number of columns, such as a regression's targets."""
+    shape = tensor.wire_shape
+    return len(shape) == 2 and tensor.row_axis != 1 and stacked.shape[2:] == (shape[1],)
 
 
 def _top_classes(texts: Array) -> Array:

@@ -50,6 +50,10 @@ class _CanaryEndpoint(ReportingEndpoint):
         self._forwards = forwards
         self._comparison = Comparison(plain.signature, step.split.tolerance)
 
+    def for_repeated_rows(self) -> Endpoint | None:
+        """They are no new requests, so they are neither split nor counted."""
+        return self.plain.for_repeated_rows() if self.step.may_repeat(self.name) else None
+
     def _admitted(self, group: Group, route: Route, callers: list[Pending]) -> list[Pending]:
         admitted = super()._admitted(group, route, callers)
         self.step.record.serving.fail(len(callers) - len(admitted), OverloadedError.kind)
@@ -83,8 +87,9 @@ class _CanaryEndpoint(ReportingEndpoint):
 
     def _served(self, copied: Work | None, slices: Slices | None, outcome: Outcome) -> None:
         step, result = self.step, outcome.result
-        # Where a request cannot be tried on both revisions, their refusals can only be compared by rate.
-        if not isinstance(result, InvalidError) or step.side_effects:
+        if not step.may_repeat(self.name):
+            step.record.serving.add_unrepeated(outcome)
+        elif not isinstance(result, InvalidError):
             step.record.serving.add(outcome)
         # What a model raised on is copied too, so that both error rates are of the same requests.
         if copied is None or (isinstance(result, ServingError) and not isinstance(result, ModelError)):
@@ -118,7 +123,7 @@ class SplitEndpoint(_CanaryEndpoint):
         if len(theirs) in (0, len(parts)):
             return response
         # The serving revision has answered some parts, so it must answer all.
-        if self.step.candidate.terms[self.name].side_effects:
+        if not self.step.may_repeat(self.name):
             raise UnavailableError("the new revision answered only part of the request, and cannot go on")
         again = Request({}, {}, parts=[request.parts[index] for index in theirs])
         try:

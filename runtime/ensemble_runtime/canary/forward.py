@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-import numpy as np
-
+from ensemble_runtime.canary import finite
 from ensemble_runtime.canary.step import CanaryStep
-from ensemble_runtime.canary.work import Outcome, ReportingEndpoint, Work, select
-from ensemble_runtime.errors import DeadlineError, InvalidError, OverloadedError, ServingError
+from ensemble_runtime.canary.work import Outcome, ReportingEndpoint, Work
+from ensemble_runtime.errors import DeadlineError, InvalidError, ModelError, OverloadedError, ServingError
 from ensemble_runtime.graph.run import Run
 from ensemble_runtime.requests.endpoint import Pending
-from ensemble_runtime.tensors import DATATYPES, FLOATS, Tensors
+from ensemble_runtime.tensors import Tensors
 
 _LEAST_WAIT = 0.05  # a caller that leaves sooner than this says nothing about the candidate
 
@@ -24,13 +23,14 @@ class Forward:
         self._serving = serving
         self._work = work
         self._tally = step.record.candidate
-        self._may_repeat = not step.candidate.terms[work.name].side_effects
+        self._may_repeat = step.may_repeat(work.name)
+        self._masked = step.masked[work.name]
         self._loop = asyncio.get_running_loop()
         self._started = self._loop.time()
         self._waiting = dict(enumerate(callers))  # by place
         self._second_tries: dict[int, Pending] = {}  # those that the serving revision is working on
-        # Requests whose failure counts against the candidate only if the serving revision does better.
-        self._disputed: dict[int, str] = {}
+        # What the candidate made of requests that may be at fault themselves, as the second try will show.
+        self._disputed: dict[int, Outcome] = {}
         self._timer: asyncio.TimerHandle | None = None
         for caller in callers:
             caller.run = cast(Run[Any], self)  # of which a caller uses only `leave`
@@ -53,22 +53,51 @@ class Forward:
         if sent.cancelled():
             return
         self._stop_timer()
+        take = self._take if self._may_repeat else self._take_unrepeated
+        self._try_serving([place for outcome in sent.result() for place in take(outcome)])
+
+    def _take(self, whole: Outcome) -> list[int]:
+        """Count and hand out what the candidate has answered. Returns the places that need a second try."""
         again: list[int] = []
-        for whole in sent.result():
-            for outcome, is_finite in _by_finiteness(whole) if self._may_repeat else [(whole, True)]:
-                result = outcome.result
-                if self._may_repeat and (isinstance(result, InvalidError) or not is_finite):
-                    kind = InvalidError.kind if is_finite else "not a number"
-                    self._disputed |= dict.fromkeys(outcome.places, kind)
-                    again += outcome.places
-                    continue
+        for outcome, is_finite in finite.by_finiteness(whole, self._masked):
+            if is_finite and not isinstance(outcome.result, ServingError):
                 self._tally.add(outcome)
-                # A refusal promises that nothing was computed.
-                if isinstance(result, ServingError if self._may_repeat else OverloadedError):
-                    again += outcome.places
-                else:
-                    self._answer(outcome, self._step.candidate.revision)
-        self._try_serving(again)
+                self._answer(outcome, self._step.candidate.revision)
+                continue
+            again += outcome.places
+            if is_finite and not isinstance(outcome.result, InvalidError | ModelError):
+                self._tally.add(outcome)
+                continue
+            for index, place in enumerate(outcome.places):
+                self._disputed[place] = outcome.select([index])
+                if place not in self._waiting:
+                    self._judge(place, None)
+        return again
+
+    def _take_unrepeated(self, outcome: Outcome) -> Sequence[int]:
+        self._tally.add_unrepeated(outcome)
+        if isinstance(outcome.result, OverloadedError):  # which promises that nothing was computed
+            return outcome.places
+        self._answer(outcome, self._step.candidate.revision)
+        return []
+
+    def _judge(self, place: int, serving: Tensors | ServingError | None, is_finite: bool = True) -> None:
+        """Count a disputed request by what the serving revision made of it. None if that is unknown."""
+        outcome = self._disputed.pop(place, None)
+        if outcome is None or isinstance(serving, InvalidError):
+            return
+        if isinstance(serving, ModelError):
+            # Both fail it. At a weight of 100, the serving revision has no error rate to offset that.
+            counts = self._step.split.weight < 100
+        else:
+            counts = isinstance(serving, dict) or isinstance(outcome.result, ModelError)
+        if not counts:
+            return
+        ((_, is_candidate_finite),) = finite.by_finiteness(outcome, self._masked)
+        if is_finite and not is_candidate_finite:
+            self._tally.fail(1, finite.KIND)
+        else:
+            self._tally.add(outcome)  # its error, or an answer that is no worse than the serving revision's
 
     def _overdue(self) -> None:
         self._after(self._work.deadline - self._loop.time(), self._expired)
@@ -99,11 +128,11 @@ class Forward:
             return  # the candidate may still answer
         if not isinstance(outcome.result, ServingError):
             self._step.record.count("fallbacks", len(outcome.places))
-        if not isinstance(outcome.result, InvalidError):
-            for own, is_finite in _by_finiteness(outcome):
+        if self._disputed:
+            self._masked |= finite.masked_outputs(outcome)
+            for own, is_finite in finite.by_finiteness(outcome, self._masked):
                 for place in own.places:
-                    if is_finite and place in self._disputed:
-                        self._tally.fail(1, self._disputed[place])
+                    self._judge(place, own.result, is_finite)
         self._answer(outcome, self._serving.revision)
         if not self._waiting and not self._sent.done():
             # These may be long requests for either revision, so the candidate gets all of its allowed time.
@@ -124,6 +153,7 @@ class Forward:
                     caller.reply(response, index)
 
     def _release(self, place: int) -> Pending | None:
+        self._judge(place, None)
         if second_try := self._second_tries.pop(place, None):
             second_try.leave()
         return self._waiting.pop(place, None)
@@ -141,27 +171,3 @@ class Forward:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-
-def _by_finiteness(outcome: Outcome) -> list[tuple[Outcome, bool]]:
-    """Set apart the answers with NaN or +inf, which JSON cannot carry. A masked logit may well be -inf."""
-    result = outcome.result
-    if isinstance(result, ServingError):
-        return [(outcome, True)]
-    finite = np.ones(len(outcome.places), bool)
-    with np.errstate(invalid="ignore"):
-        for array in result.values():
-            if array.size and DATATYPES[array.dtype] in FLOATS and not array.max() < np.inf:
-                finite &= (array < np.inf).reshape(len(array), -1).all(1)
-    if finite.all():
-        return [(outcome, True)]
-    parts = [(np.flatnonzero(finite == kind).tolist(), kind) for kind in (True, False)]
-    return [(_some(outcome, result, indices), kind) for indices, kind in parts if indices]
-
-
-def _some(outcome: Outcome, result: Tensors, indices: list[int]) -> Outcome:
-    return outcome._replace(
-        places=[outcome.places[index] for index in indices],
-        result=select(result, indices),
-        tokens=outcome.tokens and [outcome.tokens[index] for index in indices],
-    )

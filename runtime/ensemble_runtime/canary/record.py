@@ -4,13 +4,15 @@ import secrets
 from collections import defaultdict
 from typing import Literal
 
+from ensemble_runtime.canary import finite
 from ensemble_runtime.canary.work import Outcome
-from ensemble_runtime.errors import ServingError
+from ensemble_runtime.errors import DeadlineError, OverloadedError, ServingError, UnavailableError
 from ensemble_runtime.observability import metrics
 from ensemble_runtime.observability.histogram import Series
 from ensemble_runtime.spec.split import LATENCY_BOUNDS, Evidence, Obstacle, Split, Tally
 
 _DECAY = 0.99  # of the longest recent answer, with each group
+_OVERLOADS = (DeadlineError.kind, OverloadedError.kind, UnavailableError.kind)
 
 Event = Literal["compared", "disagreed", "shed", "unsent", "fallbacks"]
 
@@ -29,6 +31,7 @@ class Side:
     def __init__(self, name: str) -> None:
         self.requests = 0
         self.errors = 0
+        self.overloads = 0
         self.last_error = ""
         self.longest = 0.0  # of its recent answers, in seconds
         self.latencies = Series(LATENCY_BOUNDS)
@@ -52,15 +55,29 @@ class Side:
                 self.latencies.observe(outcome.seconds, samples)
                 self._seconds.observe(outcome.seconds, samples)
 
+    def add_unrepeated(self, outcome: Outcome) -> None:
+        """Only one revision may be asked, so whether the request is to blame shows only in their rates."""
+        for part, has_numbers in finite.by_having_numbers(outcome):
+            if has_numbers:
+                self.add(part)
+            else:
+                self.fail(len(part.places), finite.KIND)
+
     def fail(self, count: int, kind: str) -> None:
         if count:
             self.requests += count
             self.errors += count
+            self.overloads += count if kind in _OVERLOADS else 0
             self.last_error = kind
             self._failed.inc(count)
 
     def tally(self) -> Tally:
-        return Tally(requests=self.requests, errors=self.errors, latencies=list(self.latencies.counts))
+        return Tally(
+            requests=self.requests,
+            errors=self.errors,
+            overloads=self.overloads,
+            latencies=list(self.latencies.counts),
+        )
 
 
 class Record:

@@ -1,5 +1,6 @@
 """One step of a canary in a serving router: what all of its endpoints share."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 from ensemble_runtime.canary.candidate import Candidate
@@ -23,6 +24,8 @@ class CanaryStep:
         self.shadow = Share(split.shadow)
         self.is_over = False
         self.side_effects: list[str] = []  # the candidate's steps that may have them
+        # By served name, the outputs in which the serving revision has given -inf, so that it is no fault.
+        self.masked: defaultdict[str, set[str]] = defaultdict(set)
         self._fits = False
         self._difference = ""
         self._reviewed: object = None
@@ -37,6 +40,11 @@ class CanaryStep:
             self._fits = not self._difference
             served = [terms[name] for name in endpoints if name in terms]
             self.side_effects = sorted({step for own in served for step in own.side_effects})
+
+    def may_repeat(self, name: str) -> bool:
+        """Whether a request to this served name may go to both revisions."""
+        terms = self.candidate.terms.get(name)
+        return not (terms and terms.side_effects)
 
     @property
     def can_send(self) -> bool:

@@ -60,6 +60,9 @@ def difference(serving: Mapping[str, Endpoint], candidate: Mapping[str, Terms]) 
             for tensor, described in ours.items():
                 if described != theirs[tensor]:
                     return f"{role} {tensor!r} of {name!r} {_change(described, theirs[tensor])}"
+            # A row of KServe's `instances` has no names, so the order is all that says which value is which.
+            if role == "input" and list(ours) != list(theirs):
+                return f"the inputs of {name!r} are in another order in the candidate: {listed(theirs)}"
     return ""
 
 

@@ -36,6 +36,15 @@ class Outcome(NamedTuple):
     missing: Sequence[str] = ()  # the members that a quorum went without
     tokens: list[int | None] | None = None
 
+    def select(self, indices: Sequence[int]) -> Self:
+        """Some of its requests, by their indices in `places`."""
+        result = self.result
+        return self._replace(
+            places=[self.places[index] for index in indices],
+            result=result if isinstance(result, ServingError) else select(result, indices),
+            tokens=self.tokens and [self.tokens[index] for index in indices],
+        )
+
 
 def select(stacked: Tensors, places: Sequence[int]) -> Tensors:
     """`places` are in order. Adjacent ones are not copied."""

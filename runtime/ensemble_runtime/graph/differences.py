@@ -37,7 +37,7 @@ class Rule:
 
     tensor: TensorType
     kind: Kind
-    max_error: float = 0.0  # by which a number may move, in its own units
+    max_error: float | Array = 0.0  # by which a number may move, in its own units; or one for each column
     min_cosine: float = MIN_COSINE  # between two vectors
     # If given, a number, a float in JSON or a whole vector may also move by this share of its size.
     # A vector is then held to that and `max_error`, so that its length counts as well as its direction.
@@ -99,6 +99,6 @@ def _is_close(one: Any, other: Any, share: float) -> bool:
         return len(one) == len(other) and all(
             _is_close(*pair, share) for pair in zip(one, other, strict=True)
         )
-    if isinstance(one, float) and isinstance(other, float):
-        return abs(one - other) <= share * max(abs(one), abs(other), 1)
+    if {type(one), type(other)} in ({float}, {float, int}):  # as `max(0, score)` gives either
+        return bool(abs(one - other) <= share * max(abs(one), abs(other), 1))
     return bool(one == other)

@@ -82,8 +82,6 @@ class Endpoint:
         self.signature = plan.signature
         self.explains = explains  # whether a request may ask for the record of its steps
         self.keeps_rows = keeps_rows(plan)
-        # A call to another server may be paid for, or have side effects.
-        self.may_repeat_rows = self.keeps_rows and not any(m.name.startswith("remote/") for m in models)
         # As codecs see it. Row i of an output answers row i of the inputs only if the graph aligns them.
         self.record_signature = plan.signature if aligns_rows(plan) else plan.signature.with_whole_outputs()
         self.max_rows = max((model.max_rows for model in models), default=1)
@@ -165,6 +163,11 @@ class Endpoint:
 
     def seconds_for(self, request: Request) -> float:
         return timeout_of(request, self._default_timeout, None).seconds
+
+    def for_repeated_rows(self) -> "Endpoint | None":
+        """Where the rows of a failed request may run again. A remote call may cost, or have side effects."""
+        is_remote = any(model.name.startswith("remote/") for model in self._models)
+        return self if self.keeps_rows and not is_remote else None
 
     def fits_one_pass(self, request: Request) -> bool:
         """Whether the request is known to be too small for a stream to gain anything."""

@@ -29,10 +29,10 @@ async def infer_rows(endpoint: Endpoint, request: Request, span: Any) -> Respons
         if len(request.places) == 1:
             raise _named(error, request, request.places[0]) from None
         found = None
-        if endpoint.may_repeat_rows:
+        if again := endpoint.for_repeated_rows():
             with contextlib.suppress(TimeoutError, ServingError):  # the first error is still the answer
                 async with asyncio.timeout_at(deadline):
-                    found = await _search(endpoint, request, request.places, span)
+                    found = await _search(again, request, request.places, span)
         if found is None:
             raise
         raise _named(found[1], request, found[0]) from None

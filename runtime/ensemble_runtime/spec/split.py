@@ -15,11 +15,12 @@ Side effects
     is copied, and a request that it has begun is never sent to the serving revision as well.
 
 `weight`
-    The serving revision answers a request that the candidate fails, refuses, or answers with NaN or +inf.
-    It also starts on one that the candidate has not answered after a second (longer if its own answers take
-    long, and at most half of the time left), and the caller gets the first answer. A stream that goes to the
-    candidate is computed whole before its first slice is sent, so that this holds for it too. A request
-    with `explain` always stays with the serving revision.
+    The serving revision answers a request that the candidate fails, refuses, or answers with NaN or an
+    infinity; -inf is accepted once the serving revision has given it too. It also starts on one that the
+    candidate has not answered after a second (longer if its own answers take long, and at most half of the
+    time left), and the caller gets the first answer. A stream that goes to the candidate is computed whole
+    before its first slice is sent, so that this holds for it too. A request with `explain` always stays with
+    the serving revision.
 
 `shadow`
     A copy is sent once the serving revision has answered. Copies run at background priority, and are shed
@@ -30,15 +31,17 @@ Side effects
 Comparison
     - Class scores agree if the top class is the same. They are floats with `labels` or an `activation`,
       those known or named to be logits or probabilities, and rows that sum to one. A lone probability agrees
-      if it is on the same side of 0.5, unless it is named `score`, as a reranker's is.
+      if it is on the same side of 0.5, unless it is named `score`, as a reranker's is. Probabilities that
+      do not sum to one must each be on the same side of 0.5 as well.
     - Integers, booleans and strings must be equal.
     - Other floats agree if they are within `tolerance` times the size of the serving revision's value, or
       of its typical value if that is larger. A vector, such as an embedding, is compared whole, by length of
       the difference; 0.1 is a cosine of 0.995 between unit vectors.
     - JSON must be equal, except that a float may move by `tolerance` times its size, or times 1 if larger.
     - Another shape disagrees, and so does a NaN or +inf that only one revision gives.
-    A request counts as the share of its rows that disagree, in the output where that share is largest. Where
-    a row has several classes, numbers or vectors, such as one for each token, each counts by itself.
+    A request counts as the share of its rows that disagree, in the output where that share is largest. A row
+    with a fixed number of columns disagrees if any of them does, and each has its own typical value. In any
+    other row with several classes, numbers or vectors, such as one for each token, each counts by itself.
 
 A request that waits for one of the candidate's own models to wake would count against it, so the operator
 keeps those awake during a canary.
@@ -95,13 +98,15 @@ class Split(_Message):
 
 class Tally(_Message):
     """How one revision did. Its requests include copies, but not those that were shed or that the caller
-    left, nor those that are invalid for both revisions."""
+    left, nor those that the serving revision refuses as invalid."""
 
     requests: int = 0
     errors: int = 0
     """Of `requests`: those that it failed, answered without a member of a quorum, or did not answer in
     time, and those that only the candidate refused. Where side effects rule out asking both revisions, a
-    model's refusal is an error of whichever revision was asked."""
+    model's refusal, or an output without any finite value, is an error of whichever revision was asked."""
+    overloads: int = 0
+    """Of `errors`: those that load can explain, which are a full queue, a deadline and no replica."""
     latencies: list[int] = []
     """For each of `LATENCY_BOUNDS`, and last for all beyond, how many timed answers took that long: the
     counts are not cumulative. Each revision is timed inside its own router, so without the hop between them.
@@ -136,7 +141,7 @@ class Evidence(_Message):
     obstacle: Obstacle | None = None
     """Why the candidate gets nothing now. `unreachable`: no link is open, as in a step's first moments.
     `keys`: it accepts none of this router's keys, as when the revisions' `auth` differ. `signature`: it
-    lacks one of the served names, or has other inputs, outputs or labels there. `side-effects`: the step has
-    `shadow`, and nothing may be copied; its `weight` still applies."""
+    lacks one of the served names, or has other inputs, outputs or labels there, or its inputs in another
+    order. `side-effects`: the step has `shadow`, and nothing may be copied; its `weight` still applies."""
     message: str = ""
     """The obstacle in words, for the status."""
