@@ -3,6 +3,9 @@
 Each column of a weight matrix gets a scale at load, and each row of a layer's input (a token) gets one in
 every pass. onnxruntime's own dynamic quantisation has one scale for a whole batch, so its rows would change
 each other's answers.
+
+The model's own inputs may be in any units, and an income beside an age would round the age to 0. So a layer
+that reads them first multiplies each by its largest weight, which leaves it as large as its effect.
 """
 
 import functools
@@ -25,6 +28,7 @@ _MICROSOFT = "com.microsoft"
 _LEAST_SIZE = 32  # a narrower layer, such as a classifier's head, would gain nothing for its error
 _LEAST_OPSET = 8  # before it, Max could not broadcast
 _TINY = 1e-30  # a row of zeros must not be divided by 0
+_WITHOUT_UNITS = ("MatMul", "Gemm", "Conv", "LSTM", "GRU", "Shape")  # their outputs mix the features
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 
 
@@ -53,6 +57,14 @@ class _Rows(NamedTuple):
     scales: str
 
 
+class _Columns(NamedTuple):
+    """The names of a quantised weight matrix's parts."""
+
+    values: str
+    scales: str
+    balance: str | None  # what its rows were divided by, and so what its input must be multiplied by
+
+
 def quantise(model: onnx.ModelProto, folder: Path | None = None) -> None:
     """Changes the model in place. `folder` holds the weights that are stored outside its file."""
     if not _Rewrite(model, folder).apply():
@@ -67,18 +79,23 @@ class _Rewrite:
         self._opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
         self._makers = {name: node for node in graph.node for name in node.output}
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
-        self._takes_floats = any(
-            value.type.tensor_type.elem_type in _FLOATS and value.name not in self._stored
+        # The tensors whose features are still in the caller's units.
+        self._raw = {
+            value.name
             for value in graph.input
-        )
+            if value.type.tensor_type.elem_type in _FLOATS and value.name not in self._stored
+        }
+        self._takes_floats = bool(self._raw)
         self._names = (f"int8/{number}" for number in itertools.count())
         self._nodes: list[onnx.NodeProto] = []
         self._rows: dict[str, _Rows] = {}  # layers with one input, such as attention's three, share these
-        self._columns: dict[tuple[str, bool], tuple[str, str] | None] = {}
+        self._columns: dict[tuple[str, bool, bool], _Columns | None] = {}
 
     def apply(self) -> bool:
         """Whether any layer was quantised."""
         for node in self._graph.node:
+            if name_of(node) not in _WITHOUT_UNITS and self._raw.intersection(node.input):
+                self._raw.update(node.output)
             if not self._add_layer(node):
                 self._nodes.append(node)
         if not self._rows:
@@ -99,16 +116,17 @@ class _Rewrite:
         if settings.get("transA") or settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1:
             return False
         source, weight, *bias = filter(None, node.input)
-        key = (weight, bool(settings.get("transB")))
+        key = (weight, bool(settings.get("transB")), source in self._raw)
         if key not in self._columns:
             self._columns[key] = self._quantised_columns(*key)
         if (columns := self._columns[key]) is None:
             return False
+        if columns.balance:
+            source = self._add("Mul", [source, columns.balance])
         if source not in self._rows:
             self._rows[source] = self._quantised_rows(source)
         rows = self._rows[source]
-        weights, weight_scales = columns
-        operands = [rows.values, weights, rows.step, weight_scales, rows.zero_point]
+        operands = [rows.values, columns.values, rows.step, columns.scales, rows.zero_point]
         # This operator could apply the rows' scales too, but would round a lone row's differently.
         product = self._add("MatMulIntegerToFloat", operands, domain=_MICROSOFT)
         scaled = self._add("Mul", [product, rows.scales])
@@ -117,13 +135,19 @@ class _Rewrite:
         self._nodes[-1].output[0] = node.output[0]
         return True
 
-    def _quantised_columns(self, name: str, transposed: bool) -> tuple[str, str] | None:
+    def _quantised_columns(self, name: str, transposed: bool, balances: bool) -> _Columns | None:
         matrix = self._matrix(name)
         if matrix is None or min(matrix.shape) < _LEAST_SIZE or not np.isfinite(matrix).all():
             return None
         matrix = matrix.T if transposed else matrix
+        balance = None
+        if balances:
+            largest = np.maximum(np.abs(matrix).max(axis=1), _TINY)
+            matrix = matrix / largest[:, None]
+            balance = self._constant(largest)
         scales = np.maximum(np.abs(matrix).max(axis=0) / largest_weight(), _TINY)
-        return self._constant(np.rint(matrix / scales).astype(np.int8)), self._constant(scales)
+        values = np.rint(matrix / scales).astype(np.int8)
+        return _Columns(self._constant(values), self._constant(scales), balance)
 
     def _matrix(self, name: str) -> Array | None:
         """The value of a tensor, if it is a constant matrix of float32."""

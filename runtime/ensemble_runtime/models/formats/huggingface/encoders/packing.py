@@ -57,7 +57,9 @@ class _Layout:
 
 def suits(encoder: Any) -> bool:
     config = encoder.config
-    if getattr(config, "is_decoder", False) or config.output_hidden_states:  # those would come out packed
+    if any(getattr(config, name, False) for name in ("is_decoder", "is_causal")):  # ours attends both ways
+        return False
+    if config.output_hidden_states:  # those would come out packed
         return False
     return config.model_type in STACKS and config._attn_implementation == "sdpa"
 
