@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -21,9 +22,9 @@ from ensemble_runtime.errors import (
 from ensemble_runtime.observability import tracing
 from ensemble_runtime.protocol import rest
 from ensemble_runtime.protocol.messages import Request
-from ensemble_runtime.scalars import Scalar
+from ensemble_runtime.protocol.metadata import TensorMetadata, tensor_from
 from ensemble_runtime.servable import Answer, Call
-from ensemble_runtime.signature import Media, Signature, TensorType
+from ensemble_runtime.signature import Signature, TensorType
 from ensemble_runtime.spec.step import Remote
 from ensemble_runtime.tensors import DTYPES, Tensors
 
@@ -36,37 +37,13 @@ _ERRORS: dict[int, type[ServingError]] = {
 }  # fmt: skip
 
 
-class _Tensor(msgspec.Struct):
-    name: str
-    datatype: str
-    shape: tuple[int, ...]
-    # What another EnsembleService adds to the protocol.
-    default: Scalar | None = None
-    labels: tuple[str, ...] | None = None
-    json: bool = False
-    nullable: bool = False
-    media: Media | None = None
-
-    def type(self) -> TensorType:
-        datatype = "JSON" if self.json else self.datatype
-        return TensorType(
-            self.name,
-            datatype,
-            self.shape,
-            default=self.default,
-            labels=self.labels,
-            nullable=self.nullable,
-            media=self.media,
-        )
-
-
 class _Server(msgspec.Struct):
     extensions: list[str] | None = None
 
 
 class _Metadata(msgspec.Struct):
-    inputs: list[_Tensor]
-    outputs: list[_Tensor]
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
 
 
 class RemoteModel:
@@ -76,8 +53,11 @@ class RemoteModel:
     def __init__(
         self, session: aiohttp.ClientSession, remote: Remote, signature: Signature, binary: bool
     ) -> None:
-        self._session, self.signature, self._binary = session, signature, binary
-        self._url, self._name = f"{_model_url(remote)}/infer", f"remote model {remote.model!r}"
+        self.signature = signature
+        self._session = session
+        self._binary = binary
+        self._url = f"{_model_url(remote)}/infer"
+        self._name = f"remote model {remote.model!r}"
 
     def infer(self, inputs: Tensors, call: Call) -> Answer:
         return asyncio.create_task(self._infer(inputs, call))
@@ -108,7 +88,7 @@ class RemoteModel:
 
 async def reach(session: aiohttp.ClientSession, remote: Remote) -> RemoteModel:
     """Wait until the server describes the model."""
-    said = ""
+    logged_reason = ""
     while True:
         try:
             async with asyncio.timeout(10):
@@ -121,14 +101,22 @@ async def reach(session: aiohttp.ClientSession, remote: Remote) -> RemoteModel:
                 if isinstance(error, aiohttp.ClientResponseError)
                 else type(error).__name__
             )
-            if reason != said:
-                log.warning("waiting for the metadata of remote model %r: %s", remote.model, said := reason)
+            if reason != logged_reason:
+                log.warning("waiting for the metadata of remote model %r: %s", remote.model, reason)
+                logged_reason = reason
             await asyncio.sleep(_RETRY_SECONDS)
-    if not metadata.outputs or any(t.datatype not in DTYPES for t in metadata.inputs + metadata.outputs):
+    if not metadata.outputs or any(t["datatype"] not in DTYPES for t in metadata.inputs + metadata.outputs):
         raise LoadError(f"remote model {remote.model!r} must list its inputs and outputs, in v2 datatypes")
-    inputs, outputs = (tuple(map(_Tensor.type, side)) for side in (metadata.inputs, metadata.outputs))
+    signature = Signature(tuple(map(_type_of, metadata.inputs)), tuple(map(_type_of, metadata.outputs)))
     binary = "binary_tensor_data" in (server.extensions or ())
-    return RemoteModel(session, remote, Signature(inputs, outputs), binary)
+    return RemoteModel(session, remote, signature, binary)
+
+
+def _type_of(metadata: TensorMetadata) -> TensorType:
+    tensor = tensor_from(metadata)
+    if tensor.defaults_differ:  # only that server can give each of its models its own
+        return replace(tensor, default=None, defaults_differ=False, optional=True)
+    return tensor
 
 
 async def _get(session: aiohttp.ClientSession, url: str, form: Any) -> Any:

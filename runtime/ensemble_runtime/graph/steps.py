@@ -82,7 +82,7 @@ def model_inputs(
     if node.defaults:
         inputs = with_defaults(signature.inputs, node.defaults, inputs, count)
     for name, datatype in node.conversions.items():
-        if inputs[name].dtype is not DTYPES[datatype] and not inputs[name].dtype.hasobject:
+        if name in inputs and inputs[name].dtype is not DTYPES[datatype] and not inputs[name].dtype.hasobject:
             inputs[name] = converted(name, inputs[name], datatype)
     if signature.batched and count > 1:
         for shared in signature.inputs:

@@ -1,9 +1,29 @@
 """A signature as the v2 protocol's metadata gives it, and the way back. Clients ignore what we add."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, Required, TypedDict
 
-from ensemble_runtime.signature import BATCH, ROWS, Dim, Signature, TensorType
+from ensemble_runtime.scalars import Scalar
+from ensemble_runtime.signature import BATCH, ROWS, Dim, Media, Signature, TensorType
+
+
+class TensorMetadata(TypedDict, total=False):
+    """What a `remote` step reads. It leaves out the axis of rows, so that requests are never merged."""
+
+    name: Required[str]
+    datatype: Required[str]
+    shape: Required[list[int]]
+    default: Scalar | None
+    defaults_differ: bool
+    optional: bool
+    labels: list[str] | None
+    json: bool
+    media: Media | None
+    text: bool
+    nullable: bool
+    takes_numbers: bool
+    keeps_numbers: bool
+    lenient: Literal["sizes", "rank"]
 
 
 def tensor_metadata(tensor: TensorType) -> dict[str, Any]:
