@@ -63,6 +63,9 @@ def run(
     requests in flight and stops.
     """
     refuse_windows("`run`")
+    from ensemblectl.local.first_process import fork_if_first
+
+    fork_if_first()
     from ensemblectl.local.serve import Settings, serve
     from ensemblectl.local.source import source_of
 
