@@ -245,6 +245,15 @@ async def test_each_member_keeps_its_own_default_for_a_key_that_some_records_lea
     assert await predict(endpoint, [{"x": 1, "z": 1}, {"x": 1}]) == [{"y": 2}, {"y": 16}]
 
 
+async def test_members_that_take_a_column_in_different_datatypes_keep_its_default():
+    def member(datatype):
+        takes = ["x FP32 batch", tensor(f"z {datatype} batch", default=10, **COLUMN)]
+        return model(lambda x, z: x + z, takes=takes, gives="y FP32 batch")
+
+    endpoint = build({"combine": {"method": "mean"}}, a=member("FP32"), b=member("INT64"))
+    assert await predict(endpoint, [{"x": 1, "z": 1}, {"x": 1}]) == [{"y": 2}, {"y": 11}]
+
+
 async def test_an_answer_names_the_members_that_a_quorum_went_without():
     endpoint = build({"combine": {"method": "mean", "minMembers": 1}}, a=constant([1, 2]), b=broken())
     assert await predict(endpoint, {"x": [0, 0]}) == {"y": [1, 2], "missing_members": ["b"]}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ensemble_runtime.errors import LoadError
 from ensemble_runtime.graph.cascade import implied_type
 from ensemble_runtime.graph.combine import common_shape
+from ensemble_runtime.scalars import Scalar, fits
 from ensemble_runtime.signature import ANY, Signature, TensorType
 from ensemble_runtime.spec.service import REQUEST
 from ensemble_runtime.spec.step import Step
@@ -66,13 +67,13 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
         raise LoadError(f"no tensor can be {REQUEST}.{name} for every step that reads it: {described}")
     datatype = datatypes.pop()
     have_defaults = all(tensor.default is not None for tensor in tensors)
-    defaults = (tensor.default for tensor in tensors if have_defaults and tensor.datatype == datatype)
+    default = _shown_default(tensors, datatype) if have_defaults else None
     return TensorType(
         name,
         datatype,
         shape,
-        default=next(defaults, 0 if have_defaults else None),  # each model still gets its own
-        defaults_differ=have_defaults and len({tensor.default for tensor in tensors}) > 1,
+        default=default,
+        defaults_differ=have_defaults and any(tensor.default != default for tensor in tensors),
         optional=not have_defaults and not any(tensor.is_required for tensor in tensors),
         broadcast=any(tensor.broadcast for tensor in tensors),
         is_json=any(tensor.is_json for tensor in tensors),
@@ -83,6 +84,14 @@ def _agreed(name: str, readers: list[tuple[str, TensorType]]) -> TensorType:
         keeps_numbers=takes_numbers and any(tensor.keeps_numbers for tensor in tensors),
         lenient=tensors[0].lenient if len({tensor.lenient for tensor in tensors}) == 1 else None,
     )
+
+
+def _shown_default(tensors: list[TensorType], datatype: str) -> Scalar:
+    """A default that the request's datatype can hold. Each model still gets its own."""
+    for tensor in tensors:
+        if tensor.default is not None and (tensor.datatype == datatype or fits(datatype, tensor.default)):
+            return tensor.default
+    return 0
 
 
 def _steps_tie(
