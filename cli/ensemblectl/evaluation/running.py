@@ -13,7 +13,6 @@ import numpy as np
 from ensemble_runtime.batching.rows import of_request, stack
 from ensemble_runtime.errors import ModelError, ServingError
 from ensemble_runtime.graph import steps
-from ensemble_runtime.graph.axes import named_axis
 from ensemble_runtime.graph.broadcast import broadcast
 from ensemble_runtime.graph.defaults import defaults_of, with_defaults
 from ensemble_runtime.graph.nodes import CombineNode, ModelNode, Partial, Result, Wire
@@ -132,7 +131,7 @@ class StepRunner:
 
 def by_row(tensor: TensorType, array: Array, count: int) -> Array:
     """A copy with the shape [count] or [count, n]. A model without `batch` was given just one row."""
-    axis = named_axis(tensor)
+    axis = tensor.row_axis
     rows = array[None] if axis is None else np.moveaxis(array, axis, 0)
     if len(rows) != count or not rows.size or sum(size > 1 for size in rows.shape[1:]) > 1:
         raise ModelError(

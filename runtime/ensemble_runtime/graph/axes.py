@@ -3,31 +3,25 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ensemble_runtime.signature import ANY, BATCH, Signature, TensorType
+from ensemble_runtime.signature import ANY, ROWS, Signature, TensorType
 from ensemble_runtime.tensors import Tensors
 
-ROWS = "rows"  # what `batch` becomes in a model that is served unbatched
 
-
-def named_axis(tensor: TensorType) -> int | None:
-    """The axis that is known to hold rows."""
-    return next((tensor.shape.index(dim) for dim in (BATCH, ROWS) if dim in tensor.shape), None)
-
-
-def row_axis(tensor: TensorType) -> int | None:
-    """The named axis, or else the first if its size is free."""
-    axis = named_axis(tensor)
-    return 0 if axis is None and tensor.shape and tensor.wire_shape[0] == ANY else axis
+def assumed_row_axis(tensor: TensorType) -> int | None:
+    """The axis that is known to hold rows, or else the first if its size is free."""
+    if tensor.row_axis is None and tensor.wire_shape[:1] == [ANY]:
+        return 0
+    return tensor.row_axis
 
 
 def has_columns(tensor: TensorType) -> bool:
     """Whether there is a last axis that may hold classes or features."""
-    return bool(tensor.shape) and named_axis(tensor) != len(tensor.shape) - 1
+    return bool(tensor.shape) and tensor.row_axis != len(tensor.shape) - 1
 
 
 def with_rows_named(signature: Signature, output: TensorType) -> TensorType:
     """Mark one value a row, as in [n, 4] -> [n], so that the rows are not mistaken for columns."""
-    if output.wire_shape != [ANY] or named_axis(output) is not None:
+    if output.wire_shape != [ANY] or output.row_axis is not None:
         return output
     for tensor in signature.inputs:
         # An unnamed size is taken to be the input's only if the input has no other that is free.
@@ -48,7 +42,7 @@ def fit_empty(types: Iterable[TensorType], stacked: Tensors) -> Tensors:
     }
     fitted = dict(stacked)
     for tensor, array in given:
-        axis = row_axis(tensor)
+        axis = assumed_row_axis(tensor)
         if axis is not None and array.ndim == len(tensor.shape) and not array.shape[axis]:
             shape = [
                 size or (sizes.get(dim, 0) if isinstance(dim, str) else max(dim, 0))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ensemble_runtime.errors import InvalidError, LoadError, ModelError, ServingError
-from ensemble_runtime.graph.axes import named_axis, row_axis
+from ensemble_runtime.graph.axes import assumed_row_axis
 from ensemble_runtime.graph.margins import margins_of
 from ensemble_runtime.graph.nodes import Condition, Joint, ModelNode, Partial, Result, Wire
 from ensemble_runtime.graph.scales import check_threshold
@@ -32,7 +32,7 @@ def condition_of(when: When, wire: Wire, tensor: TensorType, inputs: Sequence[Te
     def within_rows(array: Array) -> tuple[int, ...]:
         return tuple(range(1, array.ndim))
 
-    axis = row_axis(tensor)
+    axis = assumed_row_axis(tensor)
     # A fixed first size counts rows too, unless it is 1, or these are the scores of a whole request.
     if axis is None and tensor.shape[:1] not in ((), (1,)) and (when.equals is not None or tensor.shape[1:]):
         axis = 0
@@ -74,8 +74,8 @@ def check_fixed_rows(when: Condition, signature: Signature) -> None:
 def _row_axes(inputs: Sequence[TensorType]) -> dict[str, int]:
     """The inputs that hold rows, and where. The others belong to every row."""
     batched = [tensor for tensor in inputs if tensor.batch_axis is not None]
-    holders = batched or [tensor for tensor in inputs if named_axis(tensor) is not None] or inputs
-    axes = {tensor: axis for tensor in holders if (axis := row_axis(tensor)) is not None}
+    holders = batched or [tensor for tensor in inputs if tensor.row_axis is not None] or inputs
+    axes = {tensor: axis for tensor in holders if (axis := assumed_row_axis(tensor)) is not None}
     if len({tensor.shape[axis] for tensor, axis in axes.items()}) > 1:
         described = "; ".join(f"{tensor.name!r} is {tensor}" for tensor in axes)
         raise LoadError(f"`when` cannot tell which inputs hold the rows ({described}); name that size `rows`")

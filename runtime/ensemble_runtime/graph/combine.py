@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ensemble_runtime.errors import LoadError, ModelError, UnavailableError
-from ensemble_runtime.graph.axes import has_columns, named_axis
+from ensemble_runtime.graph.axes import has_columns
 from ensemble_runtime.graph.labels import align_labels
 from ensemble_runtime.graph.nodes import Joint
 from ensemble_runtime.graph.scales import common_scale
@@ -30,7 +30,7 @@ def joint_of(
     compared = slice(-1 if method == "concat" else None)
     shape = common_shape([tensor.shape[compared] for tensor in types.values()])
     seen = common_shape([tensor.as_seen().shape[compared] for tensor in types.values()])
-    axes = {named_axis(tensor) for tensor in types.values()} - {None}
+    axes = {tensor.row_axis for tensor in types.values()} - {None}
     if shape is None or seen is None or len(axes) > 1:
         raise LoadError(f"the members must match in shape, but {described}")
     datatype = _datatype(method, {tensor.datatype for tensor in types.values()})

@@ -8,7 +8,7 @@ import time
 
 from ensemble_runtime import limits
 from ensemble_runtime.errors import ServingError
-from ensemble_runtime.graph.axes import row_axis
+from ensemble_runtime.graph.axes import assumed_row_axis
 from ensemble_runtime.graph.keeps_rows import axes_of_request_rows
 from ensemble_runtime.graph.nodes import ModelNode, Node, Partial, Result
 from ensemble_runtime.graph.plan import Plan
@@ -88,7 +88,7 @@ class ExplainedRun(Run[C]):
         values = array.size
         if array.dtype.hasobject and values <= self._room:
             values += sum(map(len, array.flat))
-        axis = row_axis(tensor)
+        axis = assumed_row_axis(tensor)
         rows = 1 if axis is None else array.shape[axis]
         if values > rows * limits.EXPLAINED_ROW_VALUES and not tensor.labels:  # of which the best are shown
             return f"over the limit of {limits.EXPLAINED_ROW_VALUES:,} values a row"

@@ -62,8 +62,8 @@ def _row_axis(tensor: TensorType) -> int | None:
     """Without `batch`, rows lie along the first axis. None means one row, as in [3], [1, 3] or [3, 1, 1]."""
     if tensor.batch_axis is not None or len(tensor.shape) < 2:
         return tensor.batch_axis
-    if "rows" in tensor.shape:
-        return tensor.shape.index("rows")
+    if tensor.row_axis is not None:
+        return tensor.row_axis
     first, *rest = tensor.wire_shape
     return 0 if first == ANY or (first != 1 and set(rest) != {1}) else None
 
