@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from ensemblectl.fitting.files import changed, open_manifest
+from ensemblectl.fitting.settings import Change, with_changes
 
 TEXT = """\
 # The team's ensemble.
@@ -135,3 +136,17 @@ def test_a_field_that_a_merge_key_brings_can_be_removed(tmp_path):
         "uri": "models/new.pt2",
         "expose": True,
     }
+
+
+@pytest.mark.parametrize("name", ["old", "no", "new"])
+@pytest.mark.parametrize(("group", "value"), [("batch-size", 64), ("colocation", "router")])
+def test_a_setting_for_one_model_does_not_reach_others_through_an_anchor(tmp_path, group, value, name):
+    text = TEXT.replace("- name: old", "- &old\n      name: old")
+    text = text.replace("- name: new", "- <<: *old\n      name: new")
+    (tmp_path / "in.yaml").write_text(text, "utf-8")
+    file = open_manifest(tmp_path / "in.yaml", None)
+    data = with_changes(file.data, [Change(group, {name: value})])
+
+    result = changed(file, data, tmp_path / "out.yaml")
+    assert result.data == data
+    assert "    # The old one.\n" in result.text and "    # The best one.\n" in result.text

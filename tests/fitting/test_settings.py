@@ -111,17 +111,17 @@ def test_the_held_out_rows_reject_what_the_search_let_through(monkeypatch):
     assert not Path("out.yaml").exists()
 
 
-def test_a_gain_that_does_not_show_a_second_time_is_not_kept(monkeypatch):
-    monkeypatch.setattr(trying, "speedup", lambda *_: (1.05, 1.0))
-    write(linear("net"))
-    assert "2.00x within noise" in run("precision")
-    assert not Path("out.yaml").exists()
-
-
 def test_with_too_few_rows_no_lower_precision_is_tried():
     write(linear("net"))
     np.savez("rows.npz", x=X[:995])
-    assert "needs 996 distinct rows" in run("precision", status=1)
+    assert "needs 996 distinct rows, and has 995" in run("precision", status=1)
+
+
+def test_a_lack_of_time_is_not_taken_for_a_lack_of_rows(monkeypatch):
+    monkeypatch.setattr(work, "_HELD_OUT_SECONDS", 0)
+    monkeypatch.setattr(work, "_HELD_OUT_SHARE_OF_TIME", 0)
+    write(linear("net"))
+    assert "needs 598 rows, but had time for 64; raise --time-limit" in run("precision")
 
 
 def test_a_cascade_and_int8_share_one_bound(monkeypatch):
@@ -169,13 +169,15 @@ def test_compile_is_written_only_where_it_takes_effect(monkeypatch):
 def test_colocation_is_measured_through_real_processes(monkeypatch):
     monkeypatch.setattr(processes, "ROUND_SECONDS", 0.01)
     real = processes.rounds_of
-    rates = []
+    rates = {}
 
     def timed(file, data, *others):
-        rates.append(1 / np.mean(real(file, data, *others)))
-        return [0.5, 0.5] if "colocateWith" in json.dumps(data) else [1, 1]
+        is_colocated = "colocateWith" in json.dumps(data)
+        if is_colocated not in rates:
+            rates[is_colocated] = 1 / np.mean(real(file, data, *others))
+        return [0.5, 0.5] if is_colocated else [1, 1]
 
     monkeypatch.setattr(processes, "rounds_of", timed)
     write(linear("net"), auth={"secretName": "keys"})
     assert "colocateWith: router on net 2.00x kept" in run("colocation")
-    assert written("colocateWith") == ["router"] and len(rates) == 2 and min(rates) > 0
+    assert written("colocateWith") == ["router"] and len(rates) == 2 and min(rates.values()) > 0

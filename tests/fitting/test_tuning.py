@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ensemble_runtime.errors import LoadError
 from ensemble_runtime.spec.model import Model
 from ensemble_runtime.spec.service import EnsembleService
 from ensemblectl.fitting import bound
@@ -12,6 +13,7 @@ from ensemblectl.fitting.tuning import Measurement, kept, speedup, tune
 from tests.serving import service
 
 COMPILE = Change("compile", {"a": True, "b": True})
+BATCH = Change("batch-size", {"a": 8})
 INT8 = Change("precision", {"a": "int8", "b": "int8"})
 
 
@@ -34,10 +36,34 @@ def changes_in(proposed):
     ],
 )
 def test_a_change_must_gain_a_tenth_beyond_noise_and_keep_the_answers(rounds, differing, verdict):
-    (attempt,) = tune(
-        [1, 1.01, 0.99], [COMPILE], lambda _, c: Measurement(c, rounds, differing), lambda: True
-    )
+    def measure(changes):
+        return Measurement(rounds, differing) if changes else Measurement([1, 1.01, 0.99])
+
+    (attempt,) = tune(None, [BATCH], measure, lambda: True)
     assert attempt.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "slowdowns",
+    [(2, 1, 1, 1), (2, 1, 2, 2), (3, 2, 1, 1)],
+    ids=["busy at the start", "idle for one load", "ever less busy"],
+)
+def test_a_harmful_change_is_not_kept_because_other_work_came_and_went(slowdowns):
+    loads = iter(slowdowns)
+
+    def measure(changes):
+        return Measurement([next(loads) * (1.2 if changes else 1)] * 6)
+
+    (attempt,) = tune(None, [BATCH], measure, lambda: True)
+    assert attempt.verdict == "within noise"
+
+
+def test_no_more_replicas_are_started_once_they_have_stopped_helping():
+    def measure(changes):
+        return Measurement([0.5, 0.5] if changes else [1, 1])
+
+    attempts = tune(None, [Change("replicas", {"a": n}) for n in (2, 4, 8, 16)], measure, lambda: True)
+    assert [attempt.verdict for attempt in attempts] == ["kept", "not 10% faster"]
 
 
 def test_noise_alone_is_almost_never_taken_for_a_gain():
@@ -47,14 +73,19 @@ def test_noise_alone_is_almost_never_taken_for_a_gain():
 
 def test_each_change_must_beat_those_that_were_kept_until_the_time_is_up():
     clock = iter([True, True, False])
-    changes = [COMPILE, INT8, Change("batch-size", {"a": 8})]
-    attempts = tune([1, 1], changes, lambda _, change: Measurement(change, [0.5, 0.5]), lambda: next(clock))
+
+    def measure(changes):
+        return Measurement([0.5, 0.5] if changes else [1, 1])
+
+    attempts = tune([1, 1], [BATCH, INT8, COMPILE], measure, lambda: next(clock))
     assert [attempt.verdict for attempt in attempts] == ["kept", "not 10% faster", "out of time"]
 
 
 def test_a_model_that_refuses_int8_does_not_keep_it_from_the_others():
-    def measure(earlier, change):
-        return "refused" if "a" in change.values else Measurement(change, [0.5, 0.5])
+    def measure(changes):
+        if any("a" in change.values for change in changes):
+            raise LoadError("refused")
+        return Measurement([0.5, 0.5] if changes else [1, 1])
 
     assert kept(tune([1, 1], [INT8], measure, lambda: True)) == [INT8.only_for(["b"])]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ensemble_runtime.errors import ModelError, ServingError
 from ensemble_runtime.local.service import Service
+from ensemble_runtime.models.devices import cpus_of
 from ensemble_runtime.signature import Signature
 from ensemble_runtime.tensors import Tensors
 from ensemblectl.fitting.sample import Sample
@@ -25,6 +26,8 @@ class Baseline(NamedTuple):
     answers: dict[int, Tensors]
     errors: dict[int, str]  # of the rows that it failed on, by their numbers in the data
     trial: Trial
+    ran_out_of_time: bool  # before it had answered all the held-out rows
+    cores: int  # that this process may use
 
 
 def baseline_of(service: Service, sample: Sample, split: Split, in_flight: int, seconds: float) -> Baseline:
@@ -45,12 +48,24 @@ def baseline_of(service: Service, sample: Sample, split: Split, in_flight: int, 
     started = time.perf_counter()
     search = answered(split.search.tolist(), _SEARCH_SECONDS)
     timed_share = _TIMED_SECONDS / (time.perf_counter() - started)
+    end = time.perf_counter() + seconds
     held_out = answered(split.held_out.tolist(), seconds)
+    ran_out_of_time = time.perf_counter() >= end
     if not (search and held_out):
         first = "".join(
             f". Row {row}: {error}" for row, error in sorted((sample.errors | errors).items())[:1]
         )
         raise ModelError(f"too few distinct rows of the data were answered{first}")
     timed = search[: max(in_flight, int(len(search) * timed_share))]
-    signature = service.pod.endpoint(service.name).signature
-    return Baseline(signature, caller, search, timed, held_out, answers, errors, caller.trial(service, timed))
+    return Baseline(
+        signature=service.pod.endpoint(service.name).signature,
+        caller=caller,
+        search=search,
+        timed=timed,
+        held_out=held_out,
+        answers=answers,
+        errors=errors,
+        trial=caller.trial(service, timed),
+        ran_out_of_time=ran_out_of_time,
+        cores=int(cpus_of(service.pod.config)),
+    )

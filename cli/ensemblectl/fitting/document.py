@@ -23,8 +23,11 @@ _BOOLEANS = {"y", "n", "yes", "no", "on", "off"}
 _LONGEST_FLOW = 90  # characters of a new value that is written on one line
 
 
-def with_service(text: str, old: dict[str, Any], new: dict[str, Any]) -> str:
-    """`old` is the data of one service in `text`, as `read_manifest` gives it."""
+def with_service(text: str, old: dict[str, Any], new: dict[str, Any], write_out: bool) -> str:
+    """`old` is the data of one service in `text`, as `read_manifest` gives it.
+
+    With `write_out`, each model gets its own copy of the settings that it shares through an anchor.
+    """
     newline = next((mark for mark in ("\r\n", "\r") if mark in text), "\n")
     text = re.sub(r"\r\n?", "\n", text)
     text += "" if text.endswith("\n") else "\n"
@@ -37,6 +40,8 @@ def with_service(text: str, old: dict[str, Any], new: dict[str, Any]) -> str:
     editor = _editor(written)
     root = editor.load(written)
     service = next(item for item in root.get("items", [root]) if _is_service(item, old["metadata"]["name"]))
+    if write_out:
+        _write_out(service["spec"].get("models", []), old["spec"].get("models", []))
     _update(service, old, new)
     stream = io.StringIO()
     editor.dump(root, stream)
@@ -64,6 +69,14 @@ def _editor(written: str) -> YAML:
     offset, dash = (len(items[2]), len(items[3])) if items else (2, 2)
     editor.indent(mapping=len(mapping[2]) if mapping else 2, sequence=offset + dash, offset=offset)
     return editor
+
+
+def _write_out(nodes: list[CommentedMap], models: list[dict[str, Any]]) -> None:
+    for index, (node, model) in enumerate(zip(nodes, models, strict=True)):
+        if node.anchor.value or node.merge:
+            nodes[index] = _fresh(model)
+        elif node.get("batching") is not None and node["batching"].anchor.value:
+            node["batching"] = _fresh(model["batching"])
 
 
 def _update(node: Any, old: Any, new: Any) -> Any:

@@ -66,19 +66,20 @@ def changed(file: ManifestFile, data: dict[str, Any], out: Path) -> ManifestFile
     wanted = [
         with_paths_from(data if old is file.data else old, file.folder, folder) for old in file.services
     ]
-    text = file.text
-    for old, new in zip(file.services, wanted, strict=True):
-        text = text if old == new else with_service(text, old, new)
-    with tempfile.TemporaryDirectory() as scratch:
-        draft = Path(scratch, out.name)
-        draft.write_bytes(text.encode(file.encoding))
-        result = open_manifest(draft, file.service.metadata.name)
-    if result.services != wanted or result.manifest.others != file.manifest.others:
-        raise InvalidError(
-            "the manifest cannot be edited without changing something else in it. If an anchor shares "
-            "the ensemble's `combine` or steps with another place, write them out there"
-        )
-    return result._replace(folder=folder)
+    for write_out in (False, True):  # anchors stay, unless they would carry a change to other models
+        text = file.text
+        for old, new in zip(file.services, wanted, strict=True):
+            text = text if old == new else with_service(text, old, new, write_out)
+        with tempfile.TemporaryDirectory() as scratch:
+            draft = Path(scratch, out.name)
+            draft.write_bytes(text.encode(file.encoding))
+            result = open_manifest(draft, file.service.metadata.name)
+        if result.services == wanted and result.manifest.others == file.manifest.others:
+            return result._replace(folder=folder)
+    raise InvalidError(
+        "the manifest cannot be edited without changing something else in it. If an anchor shares "
+        "a part of this service with another place, write it out there"
+    )
 
 
 def content_of(path: Path) -> bytes | None:

@@ -14,7 +14,7 @@ from ensemble_runtime.tensors import Array, Tensors, to_bytes
 from ensemblectl.data.progress import progress
 from ensemblectl.data.reader import Reader
 
-_MOST_BYTES = 256 * 2**20
+_MOST_BYTES = 2**30  # so that a thousand images fit as float32 tensors
 
 
 class Sample(NamedTuple):

@@ -1,6 +1,5 @@
 """Loads the manifest with each setting that the search asks for, and tests the result on held-out rows."""
 
-import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,19 +9,17 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from ensemble_runtime.errors import LoadError, ServingError
 from ensemble_runtime.graph.differences import Rule
 from ensemble_runtime.tensors import Array, Tensors
 from ensemblectl.fitting import bound, placement, processes
 from ensemblectl.fitting.agreement import Answers, Evidence, differing, evidence_of
 from ensemblectl.fitting.baseline import Baseline
-from ensemblectl.fitting.decide import LEAST_SAVING
 from ensemblectl.fitting.files import ManifestFile, changed
 from ensemblectl.fitting.rewrite import Data
-from ensemblectl.fitting.settings import Change, Untried, model_changes, with_changes
+from ensemblectl.fitting.settings import Change, Untried, in_effect, model_changes, with_changes
 from ensemblectl.fitting.split import rows_to_hold_out
 from ensemblectl.fitting.trial import Trial, loaded
-from ensemblectl.fitting.tuning import Attempt, Measurement, Verdict, kept, speedup, tune
+from ensemblectl.fitting.tuning import Attempt, Measurement, kept, tune
 
 _TIES = 0.1  # of the bound: the rows whose class may turn on the last digits, which any setting changes
 
@@ -82,11 +79,7 @@ class Tuner:
         changes = []
         for change in self._wanted(model_changes(result.data, result.trial.models, self._in_flight), result):
             if change.is_lossy and allowed < 0:
-                result.rows_needed = rows_to_hold_out(
-                    bound.rows_needed(promise.max_disagreement, promise.risk)
-                )
-                reason = f"the test needs {result.rows_needed:,} distinct rows, and time to run them"
-                result.untried.append(Untried("precision", "", reason))
+                self._note_too_few(rows, result)
             elif change.is_lossy and not self.careful:
                 result.untried.append(
                     Untried("precision", "", "the search for a cascade has used up the bound")
@@ -97,24 +90,31 @@ class Tuner:
         most_differing = max(allowed, 0) / rows + 1 / len(self.baseline.search)
         result.attempts += tune(result.trial.rounds, changes, self._measure, self._has_time, most_differing)
 
-    def _measure(self, earlier: Sequence[Change], change: Change) -> Measurement | str:
-        click.echo(f"Trying {change}", err=True)
-        version = self.careful if change.is_lossy else self.start
+    def _note_too_few(self, rows: int, result: Tuned) -> None:
+        """`rows` are the distinct held-out rows that the original has answered."""
+        needed = bound.rows_needed(self.promise.max_disagreement, self.promise.risk)
+        in_all = rows_to_hold_out(needed)
+        usable = len(np.unique(self.keys)) - len(self.baseline.errors)
+        if usable < in_all:
+            result.rows_needed = in_all
+            reason = f"the test needs {in_all:,} distinct rows, and has {max(usable, rows):,}"
+        elif self.baseline.ran_out_of_time:
+            reason = f"the test needs {needed:,} rows, but had time for {rows:,}; raise --time-limit"
+        else:
+            reason = f"the test needs {needed:,} rows, but its sample has {rows:,}; raise --max-disagreement"
+        result.untried.append(Untried("precision", "", reason))
+
+    def _measure(self, changes: Sequence[Change]) -> Measurement:
+        _announce(changes)
+        is_lossy = any(change.is_lossy for change in changes)
+        version = self.careful if is_lossy else self.start
         assert version
-        try:
-            answers, trial = self._served(
-                with_changes(version.data, [*earlier, change]), self.baseline.search
-            )
-        except (ServingError, LoadError) as error:  # such as an anchor that shares the entry
-            return str(error)
-        if change.group == "compile":
-            change = change.only_for([each.name for each in trial.models if each.is_compiled])
-        if not change.values:
-            return "it did not take effect"
-        expected = self.promise.answers if change.is_lossy else version.answers
-        return Measurement(
-            change, trial.rounds, float(differing(self.promise.rules, expected, answers).mean())
+        answers, trial = self._served(with_changes(version.data, changes), self.baseline.search)
+        differs = differing(
+            self.promise.rules, self.promise.answers if is_lossy else version.answers, answers
         )
+        compiled = [each.name for each in trial.models if each.is_compiled]
+        return Measurement(trial.rounds, float(differs.mean()), compiled)
 
     def _test(self, result: Tuned) -> None:
         """The held-out rows see one manifest with a lower precision at most, so they choose nothing."""
@@ -134,19 +134,13 @@ class Tuner:
                 )
             else:
                 passes = not changes or evidence.share <= promise.max_disagreement * _TIES
-            # Timings differ more between loads than between rounds, so the gain must show a second time.
-            speed, _ = speedup(result.trial.rounds, trial.rounds)
-            if passes and (speed >= LEAST_SAVING or not changes):
+            if passes:
                 result.data = data
                 result.trial = trial
                 result.evidence = evidence if is_lossy else None
                 return
-            if passes and is_lossy:  # no test has failed, so the bolder cascade still stands
-                version = self.start
-                result.is_careful = False
-            verdict: Verdict = "within noise" if passes else "answers differ"
             result.attempts = [
-                attempt._replace(verdict=verdict, differing=evidence.share)
+                attempt._replace(verdict="answers differ", differing=evidence.share)
                 if attempt.verdict == "kept" and attempt.change.is_lossy == is_lossy
                 else attempt
                 for attempt in result.attempts
@@ -154,45 +148,27 @@ class Tuner:
 
     def _tune_placement(self, result: Tuned) -> None:
         """Where a model runs changes no answer."""
-        if {"colocation", "replicas"} <= set(self.skipped):
-            return
         if any(each.device is None for each in result.trial.models):
             reason = "a model asks for a GPU, and this machine has none"
             self._wanted([Untried("colocation", "", reason), Untried("replicas", "", reason)], result)
             return
         service = changed(self.file, result.data, self.out).service
-        rounds = self._tune_processes(result, placement.colocations(service, result.trial.seconds), None)
+        self._tune_processes(result, placement.colocations(service, result.trial.seconds))
         service = changed(self.file, result.data, self.out).service
         shares = {each.name: each.share for each in result.trial.models}
-        self._tune_processes(result, placement.replica_counts(service, shares, os.cpu_count() or 1), rounds)
+        self._tune_processes(result, placement.replica_counts(service, shares, self.baseline.cores))
 
-    def _tune_processes(
-        self, result: Tuned, proposed: Iterable[Change | Untried], rounds: Sequence[float] | None
-    ) -> Sequence[float] | None:
-        """`rounds` are the timings of the result so far, if they are known. Returns those of the new one."""
+    def _tune_processes(self, result: Tuned, proposed: Iterable[Change | Untried]) -> None:
         requests = [self.baseline.caller.requests[row] for row in self.baseline.search]
-        timings: dict[str, Sequence[float]] = {}
 
-        def measure(earlier: Sequence[Change], change: Change) -> Measurement | str:
-            click.echo(f"Trying {change}" if change.values else "Starting a process for each pod", err=True)
-            data = with_changes(result.data, [*earlier, change])
-            try:
-                timings[str(change)] = processes.rounds_of(self.file, data, requests, self._in_flight)
-            except ServingError as error:
-                return str(error)
-            return Measurement(change, timings[str(change)])
+        def measure(changes: Sequence[Change]) -> Measurement:
+            _announce(changes, " in separate processes")
+            data = with_changes(result.data, changes)
+            return Measurement(processes.rounds_of(self.file, data, requests, self._in_flight))
 
-        changes = self._wanted(proposed, result)
-        if changes and rounds is None and self._has_time():
-            unchanged = measure([], changes[0].only_for(()))
-            if isinstance(unchanged, str):
-                result.untried.append(Untried(changes[0].group, "", f"under `run --split`, {unchanged}"))
-                return None
-            rounds = unchanged.rounds
-        attempts = tune(rounds or (), changes, measure, self._has_time)
+        attempts = tune(None, self._wanted(proposed, result), measure, self._has_time)
         result.attempts += attempts
         result.data = with_changes(result.data, kept(attempts))
-        return timings[str(kept(attempts)[-1])] if kept(attempts) else rounds
 
     def _wanted(self, proposed: Iterable[Change | Untried], result: Tuned) -> list[Change]:
         """Notes in the result those that cannot be tried."""
@@ -211,3 +187,8 @@ class Tuner:
     @property
     def _in_flight(self) -> int:
         return self.baseline.caller.in_flight
+
+
+def _announce(changes: Sequence[Change], where: str = "") -> None:
+    settings = " and ".join(str(change) for change in in_effect(changes) if change.values)
+    click.echo(f"Timing the service{where}" + (f" with {settings}" if settings else ""), err=True)
