@@ -29,7 +29,7 @@ def classify(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(encoders, "_LEAST_WIDTH", 0)
     caplog.set_level(logging.INFO)
 
-    async def serve(kind, settings=(), **fields):
+    async def serve(kind, settings=(), batched=True, **fields):
         _, tokenizer = bert(tmp_path)
         sizes = SMALL | {"num_hidden_layers": 2, "vocab_size": 10, "pad_token_id": 0} | dict(settings)
         config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.3, type_vocab_size=2)
@@ -40,7 +40,7 @@ def classify(tmp_path, monkeypatch, caplog):
             alone = [model(**tokenizer(text, return_tensors="pt")).logits[0].softmax(-1) for text in TEXTS]
 
         runner = await load(tmp_path, **fields)
-        assert runner.signature.batched
+        assert runner.signature.batched == batched
         seen = []
 
         def record(module, inputs, _):
@@ -84,6 +84,12 @@ async def test_the_option_leaves_the_model_as_transformers_loaded_it(classify):
 @pytest.mark.parametrize("setting", ["is_decoder", "output_hidden_states"])
 async def test_a_model_that_could_tell_is_not_packed(classify, setting, caplog):
     assert not is_packed(await classify("bert", {setting: True}))
+    assert "packed texts" not in caplog.text
+
+
+async def test_a_causal_encoder_is_not_packed(classify, caplog):
+    # transformers heeds this setting only where there is no padding, so each text must run alone.
+    await classify("bert", {"is_causal": True}, batched=False)
     assert "packed texts" not in caplog.text
 
 

@@ -75,6 +75,21 @@ def test_the_largest_products_do_not_saturate():
     assert errors(answer(model, x), original).max() < 0.03
 
 
+@pytest.mark.parametrize("centres", [False, True])
+def test_a_feature_in_small_units_is_not_lost_beside_one_in_large_units(centres):
+    units = np.logspace(-3, 5, 48, dtype=np.float32)
+    model = network("Neg")
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(FIRST.T / units, "first"))
+    if centres:  # the layer does not read the input itself
+        model.graph.initializer.append(numpy_helper.from_array(units / 2, "means"))
+        model.graph.node[1].input[0] = "centred"
+        model.graph.node.insert(0, helper.make_node("Sub", ["x", "means"], ["centred"]))
+    x = floats(6, 48) * units
+    original = answer(model, x)
+    quantising.quantise(model)
+    assert errors(answer(model, x), original).max() < 0.04
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_shows_in_its_own_row_only(value):
     model = network("Neg")
@@ -127,6 +142,15 @@ async def test_a_text_gets_the_same_answer_alone_and_padded_up_to_the_longest(tm
     assert 1e-5 < abs(together - original["probs"]).max() < 0.03
     for text, expected in zip(texts, together, strict=True):
         np.testing.assert_allclose((await run(runner, text=rows(text)))["probs"][0], expected, atol=1e-6)
+
+
+async def test_torchs_own_transformer_layer_runs_in_int8(tmp_path):
+    torch.manual_seed(0)
+    net = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True).eval()
+    path = export(tmp_path, net, torch.ones(2, 5, 32), shapes=({0: BATCH},))
+    runner = await load(path, precision="int8", batching={"maxBatchSize": 4})
+    x = floats(3, 5, 32)
+    assert errors((await run(runner, src=x))["output"], plain(net, x)).max() < 0.04
 
 
 def module(forward):

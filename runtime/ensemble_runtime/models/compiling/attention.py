@@ -16,6 +16,9 @@ def fuse_attention(graph: Graph) -> None:
             node.target = _fused
             node.args = tuple(arguments[name] for name in ("query", "key", "value", "attn_mask", "scale"))
             node.kwargs = {}
+    # The operator's result may lie in memory otherwise than torch's did, which only a view would mind.
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        node.target = torch.ops.aten.reshape.default
 
 
 def _is_plain(arguments: dict[str, Any]) -> bool:

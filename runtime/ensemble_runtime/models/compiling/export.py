@@ -83,10 +83,6 @@ def _stateless() -> Iterator[None]:
 
 def flattened(program: ExportedProgram) -> ExportedProgram:
     """As one graph, with no operation that works in place. Layers stay whole."""
-    # This trace may lay attention's result out otherwise than the first did, which only a view would mind.
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        node.target = torch.ops.aten.reshape.default
-    program.graph_module.recompile()
     table = torch.export.default_decompositions()
     composites = {
         node.target: table[node.target]
