@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 
@@ -26,8 +27,9 @@ def test_rollouts_fail_no_request_and_mix_no_revisions(system, space):
     space.start_client()
     first = space.serve(chain(2))
     steady = space.lives("steady")
-    with space.load("chain", callers=6, pause=0.02) as outcomes:
+    with space.load("chain", callers=9, pause=0.02, grpc=True) as outcomes:
         second = space.serve(chain(4))
+        switched_at = time.time()
 
         space.apply(chain(4, predict=model("predict", first="raise ValueError('weights are missing')")))
         broken = space.status_when("chain", "LoadFailed", 90)
@@ -42,6 +44,8 @@ def test_rollouts_fail_no_request_and_mix_no_revisions(system, space):
 
     print(outcomes)
     assert set(outcomes) == {f"{first} gave 101", f"{second} gave 101"}
+    # A gRPC client that stayed until the old router stops, after 25 s, would lose the calls on their way.
+    assert max(call.start for call in outcomes.calls if first in call.outcome) < switched_at + 21
     assert space.lives("steady") == steady
     log = system("logs", "--selector=app.kubernetes.io/name=ensemble-operator", "--tail=-1")
     assert f"updated ConfigMap {space.namespace}/" in log  # the admission

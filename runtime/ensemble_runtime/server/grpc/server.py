@@ -33,6 +33,11 @@ Method: TypeAlias = Callable[[Context, Headers], Awaitable[Any]]
 
 _SERVICE = pool().FindServiceByName("inference.GRPCInferenceService")
 _SHORT_BYTES = 2**16  # the most that a request for metadata may have
+# Stopping a grpcio server cancels the calls that are on their way to it, and only a connection's age moves
+# a client without loss. So in a cluster every connection must end while a stopping router still lingers.
+# Coming back also lets clients find new replicas, since a Service balances connections and not calls.
+_CONNECTION_SECONDS = 10
+_LOCAL_CONNECTION_SECONDS = 300
 _OPTIONS = {
     "grpc.max_receive_message_length": limits.BODY_BYTES,
     "grpc.per_message_decompression": 0,  # compression.py does it
@@ -40,8 +45,6 @@ _OPTIONS = {
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": 4 * limits.MIB,
     "grpc.http2.max_frame_size": 4 * limits.MIB,
-    # A Service balances connections, not calls. Clients must come back now and then to find new replicas.
-    "grpc.max_connection_age_ms": 300_000,
     # gRPC's default hangs up on a client that sends keep-alive pings.
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.min_ping_interval_without_data_ms": 1000,
@@ -57,7 +60,9 @@ async def listening(pod: Pod) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Gives a function that closes the port and lets the calls in flight finish. Leaving cuts them off."""
     config = pod.config
     assert config.grpc_port is not None
-    server = grpc.aio.server(options=[*_OPTIONS.items(), ("grpc.so_reuseport", int(config.local))])
+    age = _LOCAL_CONNECTION_SECONDS if config.local else _CONNECTION_SECONDS
+    options = {**_OPTIONS, "grpc.max_connection_age_ms": age * 1000, "grpc.so_reuseport": int(config.local)}
+    server = grpc.aio.server(options=list(options.items()))
     try:
         port = server.add_insecure_port(address(config.host or "::", config.grpc_port))
     except RuntimeError:
