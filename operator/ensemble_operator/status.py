@@ -229,7 +229,9 @@ def _summary(
     if not failing:
         return Fault(faults.STARTING, f"waiting for {', '.join(names.values())}")
     failing.sort(key=lambda workload: not problems[workload].stalled)
-    message = "; ".join(f"{names[workload]}: {problems[workload].message}" for workload in failing[:5])
+    # A pod's last words may name its model already.
+    said = (f"{names[w]}: {problems[w].message.removeprefix(f'{names[w]}: ')}" for w in failing[:5])
+    message = "; ".join(said)
     worst = problems[failing[0]]
     if worst.reason == faults.UNSCHEDULABLE and plan.serving not in (None, newest.router):
         message += " The old pods keep their place until the new ones are ready: make room, or set "

@@ -43,7 +43,7 @@ NO_SECRET = container(
         (container({"waiting": {"reason": "InvalidImageName"}}), "ImagePullFailed", "mine:1", True),
         (NO_CLAIM, "MountFailed", '"store" not found', False),
         (crash_loop(0, exitCode=1, message="no such key"), "LoadFailed", "no such key", False),
-        (crash_loop(2, exitCode=1, message="no such key"), "LoadFailed", "no such key", True),
+        (crash_loop(2, exitCode=1, message="model 'b': no such key"), "LoadFailed", "no such key", True),
         (crash_loop(2, exitCode=137, reason="OOMKilled"), "OutOfMemory", "limits.memory", True),
         (crash_loop(2, exitCode=139), "Crashed", "code 139", True),
     ],
@@ -55,7 +55,7 @@ def test_a_failing_member_is_named_with_its_cause(stage, pod, reason, cause, sta
     stage.start_pod(stage.deployments("b")[0], pod)
     status = stage.status_when("demo", reason)
 
-    assert "model 'b'" in status["Ready"]["message"] and cause in status["Ready"]["message"]
+    assert status["Ready"]["message"].count("model 'b'") == 1 and cause in status["Ready"]["message"]
     assert (status["Stalled"]["status"], status["Reconciling"]["status"]) == (str(stalled), str(not stalled))
     # That reconcile may have listed the Deployments before `a` was ready.
     expected = [("a", "Ready"), ("b", reason)]
