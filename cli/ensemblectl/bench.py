@@ -44,8 +44,8 @@ def bench(
 ) -> None:
     """Measure throughput, latency and what limits them.
 
-    FILE is a manifest, which is served on this machine until the measuring ends. The requests are the first
-    rows of DATA: CSV, Parquet, JSON Lines, .npz or a folder of files.
+    FILE is a manifest, and several MODELs are averaged. Either is served on this machine until the measuring
+    ends. The requests are the first rows of DATA: CSV, Parquet, JSON Lines, .npz or a folder of files.
     """
     from ensemble_runtime.client import KEY_VARIABLE
     from ensemble_runtime.client.http import Http

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @service_argument
 @data_argument
 @label_option
-@click.option("--against", metavar="OTHER", help="Compare with this manifest, or a running service's URL.")
+@click.option("--against", metavar="OTHER", help="Compare with this manifest, model or service's URL.")
 @click.option(
     "--measure",
     "measure_name",
@@ -49,22 +49,24 @@ def evaluate(
 ) -> None:
     """Show each member's quality, cost and worth.
 
-    FILE is a manifest. DATA is CSV, Parquet, JSON Lines, .npz or a folder of files, which the models were
-    not trained on. Without labels, members are compared with the ensemble. Bad rows are listed and left
-    out, and the exit status is then 3.
+    FILE is a manifest, and several MODELs are averaged. DATA is CSV, Parquet, JSON Lines, .npz or a folder
+    of files, which the models were not trained on. Without labels, members are compared with the ensemble.
+    Bad rows are listed and left out, and the exit status is then 3.
     """
     from ensemblectl.evaluation import text
     from ensemblectl.evaluation.findings import compare, findings_of
     from ensemblectl.evaluation.measures import measure_for
     from ensemblectl.evaluation.recording import Question
+    from ensemblectl.local.source import manifest_file
 
     question = Question(data, label=label, output=output, task=task)
-    is_url = against is not None and "://" in against
-    other_file = Path(against) if against and not is_url else None
-    if other_file:
+    is_url = against is not None and against.lower().startswith(("http://", "https://"))
+    other_file = None
+    if against and not is_url:
         refuse_windows("--against with a manifest")
-    if other_file and not other_file.is_file():  # before the long work
-        raise click.BadParameter(f"there is no file {against}", param_hint="--against")
+        if "://" not in against and not Path(against).exists():  # before the long work
+            raise click.BadParameter(f"there is no file {against}", param_hint="--against")
+        other_file = manifest_file([against], name)
     this = _recorded(file, url, name, question)
     measure = measure_for(this.record, measure_name)
     comparison = None
@@ -84,7 +86,8 @@ def evaluate(
         click.echo(f"{this.name} on {len(this.record):,} rows of {data.path}\n")
         click.echo(text.findings_text(this.record, measure, found))
         if against and comparison:
-            click.echo(f"\n{text.comparison_text((str(file or url), against), measure, found, comparison)}")
+            as_typed = url or " + ".join(click.get_current_context().params["files"])
+            click.echo(f"\n{text.comparison_text((as_typed, against), measure, found, comparison)}")
         if this.errors:
             click.echo(f"\n{text.bad_rows_text(this.errors)}", err=True)
     if this.errors:

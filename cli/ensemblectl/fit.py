@@ -35,7 +35,7 @@ _OUT = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("arguments", nargs=-1, required=True, metavar="FILE | MODEL...", type=click.Path())
 @data_argument
 @click.option(
     "-o", "--out", required=True, type=_OUT, callback=_writable, help="The new manifest; may be FILE."
@@ -93,7 +93,7 @@ _OUT = click.Path(dir_okay=False, path_type=Path)
 @click.option("--name", help="The service, if FILE has several.")
 @json_option
 def fit(
-    file: Path,
+    arguments: tuple[str, ...],
     data: DataFile,
     out: Path,
     label: str | None,
@@ -111,19 +111,27 @@ def fit(
 ) -> None:
     """Write a manifest with the same answers for less compute.
 
-    DATA is any sample of real requests. For an ensemble, it searches for the cheapest cascade: easy rows are
-    answered by cheap members, and only hard ones reach them all. With labels, it first fits the weights.
-    Then, for any service, it tries compile, batch sizes, precision, colocation and replicas, and keeps
-    what is faster.
+    FILE is a manifest, and several MODELs are averaged. DATA is any sample of real requests.
+
+    For an ensemble, it searches for the cheapest cascade: easy rows are answered by cheap members, and only
+    hard ones reach them all. With labels, it first fits the weights. Then, for any service, it tries
+    compile, batch sizes, precision, colocation and replicas, and keeps what is faster.
 
     Where nothing helps, nothing is written. The exit status is 1 if that is for lack of rows.
     """
     refuse_windows("`fit`")
     if importlib.util.find_spec("ruamel") is None:
         raise click.ClickException("`fit` needs ruamel.yaml: pip install 'ensemble-serving[data]'")
+
+    from ensemblectl.local.source import manifest_file
+
+    file = manifest_file(arguments, name)
+    models = {Path(argument).resolve() for argument in arguments} - {file.resolve()}
     paths = [path.resolve() for path in (data.path, out, report) if path]
     if len(set(paths)) < len(paths) or (report and report.resolve() == file.resolve()):
         raise click.UsageError("--out and --report must not overwrite DATA or each other, nor --report FILE")
+    if models.intersection(paths):
+        raise click.UsageError("--out and --report must not overwrite a model")
 
     from ensemble_runtime.graph.differences import MIN_COSINE
     from ensemblectl.drawing import printable

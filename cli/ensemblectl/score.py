@@ -41,8 +41,9 @@ def score(
 ) -> None:
     """Answer every row of a data file.
 
-    FILE is a manifest. DATA is CSV, Parquet, JSON Lines, .npz or a folder of files. The output has the same
-    rows in the same order. A bad row gets an error in its place, and the exit status is then 3.
+    FILE is a manifest, and several MODELs are averaged. DATA is CSV, Parquet, JSON Lines, .npz or a folder
+    of files. The output has the same rows in the same order. A bad row gets an error in its place, and the
+    exit status is then 3.
     """
     import pyarrow as pa
 

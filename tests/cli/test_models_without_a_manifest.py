@@ -1,9 +1,12 @@
 """`ensemblectl init MODEL...` and `run MODEL...`."""
 
+import json
 import os
 import re
 import shlex
 import subprocess
+import sys
+import tempfile
 
 import joblib
 import numpy as np
@@ -120,3 +123,52 @@ def test_the_suggested_curl_command_sends_a_file_and_the_key(tmp_path):
         environment = os.environ | {"ENSEMBLE_KEY": KEY, "no_proxy": "*"}
         answer = subprocess.check_output(curl, shell=True, cwd=tmp_path, env=environment)
     assert yaml.safe_load(answer) == {"size": 256}
+
+
+@pytest.fixture
+def two_lines(tmp_path, monkeypatch):
+    """Models of 2x and 4x, and rows whose label is their mean. Gives the folder of temporary files."""
+    for slope in (2, 4):
+        joblib.dump(LinearRegression().fit([[0], [1]], [0, slope]), tmp_path / f"times{slope}.joblib")
+    (tmp_path / "rows.csv").write_text("features,y\n" + "".join(f"{x},{3 * x}\n" for x in range(50)))
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    return tmp_path / "temporary"
+
+
+def test_score_takes_models_in_place_of_a_manifest(command, tmp_path, two_lines):
+    assert command("score", "times2.joblib", "times4.joblib", "rows.csv", "-o", "out.jsonl").exit_code == 0
+    answers = [json.loads(line)["prediction"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert answers == pytest.approx([3 * x for x in range(50)])
+    assert list(two_lines.iterdir()) == []
+
+
+def test_evaluate_compares_two_models_under_the_names_that_were_typed(command, two_lines):
+    result = command("evaluate", "times2.joblib", "rows.csv", "--label", "y", "--against", "times4.joblib")
+    assert result.exit_code == 0
+    assert "times2.joblib" in result.stdout and "service.yaml" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        (["fit", "times2.joblib", "times4.joblib", "rows.csv", "-o", "times4.joblib"], "overwrite a model"),
+        (["bench", "scale.py:double", "rows.csv"], "needs a manifest"),
+    ],
+)
+def test_a_data_command_refuses_what_models_alone_cannot_do(command, two_lines, words, told):
+    result = command(*words)
+    assert result.exit_code == 2
+    assert told in result.stderr
+
+
+def test_a_failed_load_suggests_a_manifest_unless_the_fix_is_to_install_something(tmp_path):
+    (tmp_path / "net.onnx").write_bytes(b"not a model")
+
+    def failure(prelude):
+        script = f"import sys; {prelude}; from ensemblectl.main import main; main()"
+        words = [sys.executable, "-c", script, "run", "--port", "0", "net.onnx"]
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stderr
+
+    assert "ensemblectl init" in failure("pass")
+    assert "pip install" in failure("sys.modules['onnxruntime'] = None").splitlines()[-1]

@@ -115,7 +115,10 @@ def test_errors_are_typed(served, client, tmp_path):
         hasty.infer("gate", {"folder": np.array([str(tmp_path)])})
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with Client(f"127.0.0.1:{unused.getsockname()[1]}") as lost, pytest.raises(UnavailableError):
+        with (
+            Client(f"127.0.0.1:{unused.getsockname()[1]}") as lost,
+            pytest.raises(UnavailableError, match="nothing is listening"),
+        ):
             lost.models()
     with pytest.raises(TypeError, match="output"):
         client.infer("test", {"x": ROWS}, output=["y"])

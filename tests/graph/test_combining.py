@@ -160,7 +160,7 @@ async def test_identical_lists_pass_as_they_are_even_with_a_label_twice():
 @pytest.mark.parametrize(
     ("lists", "message"),
     [
-        (["pqr", "pqs"], "'a' and 'b' have different labels: only one of them has 'r', 's'"),
+        (["pqr", "pqs"], "'a' and 'b' have different labels: only 'a' has 'r', and only 'b' has 's'"),
         (["ppq", "qpp"], "repeat one"),
         (["pqr", "rqp", None], "give 'c' `labels` too"),
     ],

@@ -40,17 +40,21 @@ def data_argument(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def service_argument(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds FILE, or `--url` in its place, and `--name`. It goes above `data_argument`."""
+    """Adds FILE, or models or `--url` in its place, and `--name`. It goes above `data_argument`."""
 
-    @click.argument("files", nargs=-1, metavar="[FILE]", type=click.Path(path_type=Path))
+    @click.argument("files", nargs=-1, metavar="[FILE | MODEL...]", type=click.Path())
     @click.option("--url", help="Call this running service, in place of FILE. Its key is $ENSEMBLE_KEY.")
     @click.option("--name", help="Which EnsembleService to use, where the file has several.")
     @functools.wraps(command)
-    def with_service(files: tuple[Path, ...], url: str | None, **others: Any) -> None:
-        if len(files) + bool(url) != 1:
-            raise click.UsageError("give a manifest and the data, or else --url and the data")
+    def with_service(files: tuple[str, ...], url: str | None, name: str | None, **others: Any) -> None:
+        from ensemblectl.local.source import manifest_file
+
+        if bool(files) == bool(url):
+            raise click.UsageError("give a manifest or models and the data, or else --url and the data")
+        file = None
         if files:
             refuse_windows("Loading a manifest's models")
-        command(file=files[0] if files else None, url=url, **others)
+            file = manifest_file(files, name)
+        command(file=file, url=url, name=name, **others)
 
     return with_service

@@ -25,8 +25,8 @@ from ensemblectl.local.source import Source
 from ensemblectl.local.split import Processes, member_of, supervise
 
 _WITHOUT_A_MANIFEST = (
-    "If that asks for a field of the manifest: --input and --output set `inputs` and `outputs`. "
-    "For any other, `ensemblectl init` with the same models prints a manifest to edit"
+    "To set a field, get a manifest from `ensemblectl init` with the same models, and edit it. "
+    "A tensor's name, datatype and shape can also be given with --input and --output"
 )
 
 
@@ -62,8 +62,9 @@ def serve(source: Source, settings: Settings) -> None:
         (service,) = manifest.services
         whole = config.whole(service).model_copy(update=_common(manifest, source, settings, held) | public)
         os.environ.update(config.one_environment(service))
-        status = main(whole, lambda pod: click.echo(banner(pod)))
-    if status and not source.file:
+        failures: list[str] = []
+        status = main(whole, lambda pod: click.echo(banner(pod)), failures.append)
+    if not source.file and any("pip install" not in failure for failure in failures):
         click.echo(_WITHOUT_A_MANIFEST, err=True)
     end_children(os.getpid())
     leave(status)

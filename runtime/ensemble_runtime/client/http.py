@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import ssl
@@ -198,6 +199,8 @@ class Http(Transport[HttpRequest]):
             why = f"{error.status} {error.message}"
         elif isinstance(error, aiohttp.InvalidURL):
             why = "its address, or the proxy's, is not valid"
+        elif isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
+            why = f"nothing is listening on port {error.port} of {error.host}"
         return UnavailableError(f"no answer from {self._address}: {why}")
 
 

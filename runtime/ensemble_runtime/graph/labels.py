@@ -30,10 +30,13 @@ def align_labels(
         if own == labels:
             continue
         pair = f"{names[lead]!r} and {names[index]!r}"
-        if odd := sorted(set(own) ^ set(labels)):
+        if set(own) != set(labels):
+            odd = {names[lead]: set(labels) - set(own), names[index]: set(own) - set(labels)}
+            sides = [f"only {name!r} has {listed(sorted(alone))}" for name, alone in odd.items() if alone]
             raise LoadError(
-                f"{pair} have different labels: only one of them has {listed(odd)}. If they are the same "
-                f"classes, rename those of one, as in outputs: [{{name: {types[index].name}, labels: [...]}}]"
+                f"{pair} have different labels: {', and '.join(sides)}. If they are the same classes, give "
+                "one model the other's names, in its own order, as in "
+                f"outputs: [{{name: {types[index].name}, labels: [...]}}]"
             )
         if len(set(own)) < max(len(own), len(labels)):
             raise LoadError(
