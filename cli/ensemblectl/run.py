@@ -57,7 +57,7 @@ def run(
       ensemblectl run service.yaml
       ensemblectl run hf://microsoft/resnet-50
       ensemblectl run forest.joblib booster.json      several are averaged
-      ensemblectl run code.py:predict --input x:FP32:batch,4 --output y:FP32:batch
+      ensemblectl run model.py:predict --input x:FP32:batch,4 --output y:FP32:batch
 
     ConfigMaps, and the Secret of `spec.auth`, are read from the manifest's file. Ctrl-C finishes the
     requests in flight and stops.

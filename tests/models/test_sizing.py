@@ -43,6 +43,13 @@ async def scripted(module, folder, **fields):
     return await load(folder / "model.pt", **TENSORS, **fields)
 
 
+async def test_the_log_gives_a_slow_pass_in_plain_digits(tmp_path, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(sizing, "choose", lambda *_: (8, 3.2712))
+    await scripted(Double(), tmp_path)
+    assert "which took 3270 ms" in caplog.text
+
+
 async def test_a_graph_is_measured_and_the_log_says_so(tmp_path, caplog):
     caplog.set_level(logging.INFO)
     runner = await scripted(Double(), tmp_path)

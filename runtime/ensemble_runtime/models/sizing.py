@@ -49,8 +49,8 @@ def measure(setup: Setup, loaded: Loaded, verdict: Verdict) -> Measured | None:
         )
         return None
     log.info(
-        "%s takes up to %d rows a pass, which took %.3g ms on samples; batching.maxBatchSize overrides this",
-        *(setup.model.name, rows, 1000 * taken),
+        "%s takes up to %d rows a pass, which took %g ms on samples; batching.maxBatchSize overrides this",
+        *(setup.model.name, rows, float(f"{1000 * taken:.3g}")),
     )
     return Measured(rows, taken, row_bytes(loaded.signature, verdict.example))
 
