@@ -271,6 +271,7 @@ def averages(a, b):
         *(F.avg_pool1d(x[:, 0], 2), F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
         F.avg_pool2d(F.pad(x, (1, 1, 1, 1)), 3),
         F.interpolate(x, scale_factor=2, mode="bilinear"),
+        *(F.interpolate(x, size, mode="bicubic") for size in ((1, 1), (3, 2), (7, 13))),
         *(torch.linalg.vector_norm(x, order, dim=1) for order in (1, 2)),
     ]
 

@@ -65,6 +65,16 @@ async def test_a_vision_transformer_runs_with_onednn_and_answers_as_before(
     np.testing.assert_allclose(answer["probs"], alone, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")  # torch's own
+async def test_dinov2_runs_in_int8_on_images_of_another_size_than_it_was_trained_on(tmp_path):
+    sizes = IMAGE_TOWER | {"hidden_size": 32, "image_size": 80}
+    model, inputs = saved(tmp_path, "Dinov2Model", **sizes, initializer_range=0.1)
+    runner = await load(tmp_path, precision="int8", batching={"maxBatchSize": 4})
+    with torch.inference_mode():
+        alone = [model(**each).pooler_output[0] for each in inputs["image"]]
+    np.testing.assert_allclose(await embeddings(runner, "image"), alone, atol=0.1)
+
+
 async def embeddings(runner, kind):
     values = TEXTS if kind == "text" else map(encoded, PHOTOS)
     return (await run(runner, **{kind: rows(*values)}))["embedding"]

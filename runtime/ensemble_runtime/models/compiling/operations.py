@@ -108,7 +108,8 @@ _LAYERS = _each(
     addmm baddbmm bmm einsum linear matmul mm
     conv1d conv1d.padding conv2d conv2d.padding conv3d conv_transpose2d.input convolution
     adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d max_pool1d max_pool2d
-    constant_pad_nd flip pad pixel_shuffle roll upsample_bilinear2d.vec upsample_nearest2d.vec
+    constant_pad_nd flip pad pixel_shuffle roll
+    upsample_bicubic2d.vec upsample_bilinear2d.vec upsample_nearest2d.vec
     group_norm instance_norm layer_norm native_layer_norm rms_norm _native_batch_norm_legit_no_training
     gru.input lstm.input scaled_dot_product_attention
     """,
@@ -176,6 +177,8 @@ def _rounds_sizes(name: str, arguments: dict[str, Any]) -> bool:
     """Whether it places its windows by a rounding, which the two libraries may do differently."""
     if name.startswith("adaptive_"):
         return any(size != 1 for size in arguments["output_size"])
+    if name == "upsample_bicubic2d.vec" and arguments["output_size"] and not arguments["align_corners"]:
+        return False  # it blends neighbours smoothly. DINOv2 resizes its table of positions so
     if name.startswith("upsample_"):
         return not arguments["scale_factors"] or any(scale != 2 for scale in arguments["scale_factors"])
     return bool(arguments.get("ceil_mode"))
