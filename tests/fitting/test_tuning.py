@@ -9,7 +9,10 @@ from ensemble_runtime.spec.service import EnsembleService
 from ensemblectl.fitting import bound
 from ensemblectl.fitting.placement import colocations, replica_counts
 from ensemblectl.fitting.settings import Change, Observed, Untried, model_changes, with_changes
-from ensemblectl.fitting.tuning import Measurement, kept, speedup, tune
+from ensemblectl.fitting.settings_summary import parts_of
+from ensemblectl.fitting.trial import Trial
+from ensemblectl.fitting.trying import Tuned
+from ensemblectl.fitting.tuning import Attempt, Measurement, kept, speedup, tune
 from tests.serving import service
 
 COMPILE = Change("compile", {"a": True, "b": True})
@@ -56,6 +59,11 @@ def test_a_harmful_change_is_not_kept_because_other_work_came_and_went(slowdowns
 
     (attempt,) = tune(None, [BATCH], measure, lambda: True)
     assert attempt.verdict == "within noise"
+
+
+def test_the_summary_says_what_to_do_about_noise():
+    tuned = Tuned({}, Trial([1], 1, []), attempts=[Attempt(BATCH, "within noise", 1.2)])
+    assert "again with nothing else running" in list(parts_of(tuned, 0.005))[-1]
 
 
 def test_no_more_replicas_are_started_once_they_have_stopped_helping():

@@ -31,6 +31,8 @@ def parts_of(tuned: Tuned, max_disagreement: float) -> Iterator[Part]:
     notes = [text for group, text in _CONSEQUENCES.items() if group in groups]
     if groups & {"colocation", "replicas"}:
         notes.append("Placement was measured with every pod on this machine; check it with `bench --url`.")
+    if any(attempt.verdict == "within noise" for attempt in tuned.attempts):
+        notes.append("A gain that is within noise may be real; run `fit` again with nothing else running.")
     if any(attempt.verdict == "out of time" for attempt in tuned.attempts):
         notes.append("To try the rest, raise --time-limit.")
     if notes:
