@@ -96,7 +96,8 @@ class Space(Kubectl):
 
     def _python(self, code, *arguments):
         self("wait", "--for=condition=Ready", "pod/client", "--timeout=120s")
-        return "exec", "--stdin", "client", "--", "python", "-c", code, *map(str, arguments)
+        # -E ignores the image's PYTHONUNBUFFERED, with which `print` drops the rest of a partial write.
+        return "exec", "--stdin", "client", "--", "python", "-E", "-c", code, *map(str, arguments)
 
     def python(self, code, stdin=""):
         """Run in the client pod, and give what it prints."""
