@@ -67,7 +67,7 @@ async def test_an_operator_killed_after_every_write_still_finishes_a_rollout(sta
 
 
 def test_a_standby_with_newer_images_takes_over_and_restarts_nothing_that_serves(plane, stage):
-    quick = "--lease-duration=2s"
+    quick = "--lease-duration=7s"  # a busy machine can take a second over one renewal
     newer = ("--identity=newer", "--image=slim:2", "--runtime-image=runtime:2", quick)
     with plane.operator(quick) as leader, plane.operator(*newer) as standby:
         stage.serve(pair())

@@ -41,6 +41,7 @@
     "{{model}}": >-
       sum by (model) (rate(ensemble_batch_rows_sum{$chosen}[$window]))
       / sum by (model) (rate(ensemble_batch_rows_count{$chosen}[$window]))
+    "{{model}}, at most": max by (model) (ensemble_max_batch_rows{$chosen})
 - title: Queued rows
   unit: none
   queries:
