@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from ensemble_runtime.models.compiling.quantised import Quantised
 from ensemble_runtime.models.formats.huggingface import encoders
 from ensemble_runtime.models.formats.huggingface.encoders import linear, packing
 from tests.models.loading import load, rows, run
@@ -177,3 +178,23 @@ async def test_shares_run_on_one_thread_each_and_keep_the_order_of_the_rows(tmp_
     with torch.nn.modules.module.register_module_forward_hook(record):
         np.testing.assert_allclose((await run(runner, text=rows(*texts)))["probs"], alone, atol=1e-5)
     assert seen == {(True, 1)}
+
+
+async def test_int8_divides_a_large_pass_too_and_answers_as_for_a_lone_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    model, _ = bert(tmp_path)
+    model.config.update({"hidden_size": 32, "intermediate_size": 64})  # narrower layers are not quantised
+    type(model)(model.config).save_pretrained(tmp_path)
+    runner = await load(tmp_path, precision="int8")
+    plain_run, seen = Quantised.run, []
+
+    def record(self, inputs, threads):
+        seen.append((threading.current_thread().name.startswith("m-worker"), threads))
+        return plain_run(self, inputs, threads)
+
+    monkeypatch.setattr(Quantised, "run", record)
+    alone = [(await run(runner, text=rows(text)))["probs"][0] for text in TEXTS]
+    assert set(seen) == {(False, 2)}
+    seen.clear()
+    np.testing.assert_allclose((await run(runner, text=rows(*TEXTS * 3)))["probs"], alone * 3, atol=1e-5)
+    assert set(seen) == {(True, 1)}

@@ -32,6 +32,7 @@ class Host:
         self.signature = signature
         self.compiles = setup.model.compile
         self.threads = setup.threads
+        self.divides_passes = False  # into calls that run at once, each on one thread
         self._setup = setup
         self._compiled: Callable[[Tensors], Tensors | None] | None = None
         self._readers: dict[str, Any] = {
@@ -70,21 +71,29 @@ class Host:
     def _owns_threads(self) -> bool:
         return self.threads <= self._setup.threads
 
+    def _threads_of_call(self) -> int:
+        return self.threads
+
     def _quantise(self, batches: list[Tensors]) -> None:
         try:
             from ensemble_runtime.models.compiling.quantised import Quantised
 
+            thread_counts = {self.threads, 1} if self.divides_passes else {self.threads}
             quantised = Quantised(
-                self.function, self.uncompiled, self.signature, batches[0], self.threads, self._owns_threads
+                self.function, self.uncompiled, self.signature, batches[0], thread_counts, self._owns_threads
             )
-            int8.compare(self.name, self.signature, quantised, self.uncompiled, batches)
+
+            def run(inputs: Tensors) -> Tensors:
+                return quantised.run(inputs, self._threads_of_call())
+
+            int8.compare(self.name, self.signature, run, self.uncompiled, batches)
         except LoadError:
             raise
         except ModuleNotFoundError as error:
             raise LoadError(f"int8 needs a package that is missing: {_cause_of(error)}") from None
         except Exception as error:
             raise int8.refusal(_cause_of(error)) from error
-        self._compiled = quantised
+        self._compiled = run
         self._setup.compiled.set()
 
     def _compile(self, batches: list[Tensors]) -> None:

@@ -36,6 +36,9 @@ class _BorrowingHost(Host):
         borrow_threads(self._setup)
         return super().uncompiled(inputs)
 
+    def _threads_of_call(self) -> int:
+        return 1 if _thread.is_worker else self.threads
+
 
 def host_for(
     function: Function, setup: Setup, inputs: tuple[TensorType, ...], shape: tuple[Dim, ...] = (BATCH, ANY)

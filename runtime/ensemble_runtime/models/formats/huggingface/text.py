@@ -139,6 +139,7 @@ class Grouper:
         self._buckets = setup.model.compile and setup.device == "cuda" and not self._alone
         optimize(model, setup, most)
         self._is_packed = packing.is_packed(model)
+        self._is_int8 = setup.model.precision == "int8"
         self._way = "cuda graph" if self._buckets else setup.device
         # Padding on the left would move each token to another place in a table of positions.
         absolute = any(name.endswith(_POSITION_TABLES) for name, _ in model.named_modules())
@@ -164,6 +165,7 @@ class Grouper:
 
     def prepare(self, batches: list[Tokens], host: Host) -> None:
         padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
+        host.divides_passes = self._is_int8
         host.prepare(padded)
 
     def _answers(self, tokens: Tokens, host: Host) -> tuple[list[int], list[Array]]:
@@ -183,7 +185,16 @@ class Grouper:
             return [[[row] for row in range(len(lengths))]]
         if self._is_packed:
             return packing.shares(lengths, free_threads(self._setup))
-        return [groups(lengths, _CALL_TOKENS[self._way])]
+        if (
+            self._is_int8
+        ):  # unlike a model of transformers, onnxruntime may always be called by several threads
+            shares = packing.shares(lengths, free_threads(self._setup))
+            return [self._groups(list(itertools.chain(*share)), lengths) for share in shares]
+        return [self._groups(range(len(lengths)), lengths)]
+
+    def _groups(self, rows: Sequence[int], lengths: list[int]) -> list[list[int]]:
+        found = groups([lengths[row] for row in rows], _CALL_TOKENS[self._way])
+        return [[rows[place] for place in group] for group in found]
 
     def _padded(self, tokens: Tokens, rows: Sequence[int]) -> Tensors:
         length = max(len(tokens["input_ids"][row]) for row in rows)
