@@ -12,7 +12,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from benchmarks.served import Work, by_length, main, photo_work, photos, sentences
+from benchmarks.served import Work, by_length, main, photos, sentences
 from ensemble_runtime.json_values import decode_values
 from ensemble_runtime.tensors import Array, Tensors, strings
 from tests.serving import EXAMPLES
@@ -134,11 +134,7 @@ def generate() -> Work:
     return _work(name, "text", sentences()[:64], bare, (32, 64), check=_same_texts, **settings)
 
 
-def classify() -> Work:
-    return photo_work(["hf://microsoft/resnet-50"], "cpu", 32, batch_sizes=(1, 4, 8), connections=8)
-
-
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
-    tasks = (tag, answer, zero_shot, detect, transcribe, generate, classify)
+    tasks = (tag, answer, zero_shot, detect, transcribe, generate)
     main(__doc__, {task.__name__.replace("_", "-"): task for task in tasks}, seconds=1.5, pairs=3)

@@ -17,8 +17,9 @@ from ensemble_runtime.models.running import watchdog
 
 Place: TypeAlias = tuple[int, int]  # a row, and which of its chunks
 
-# The rows of one call. On a CPU more gain nothing, and Whisper's beams or DETR's maps take much memory.
-MOST_ROWS = {"cpu": 4, "cuda": 16}
+# The rows of one call. With more on a CPU, Whisper's beams outgrow the blocks that the allocator keeps, and
+# each step faults its memory in anew.
+MOST_ROWS = {"cpu": 2, "cuda": 16}
 _MOST_WAITING = 2**24  # elements of inputs that wait for others of their shape
 
 
