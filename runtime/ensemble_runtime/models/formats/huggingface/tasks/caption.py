@@ -7,11 +7,12 @@ import torch
 
 from ensemble_runtime.models.formats.huggingface import images
 from ensemble_runtime.models.formats.huggingface.pretrained import Pretrained
-from ensemble_runtime.models.formats.huggingface.tasks.pipelines import MOST_ROWS
 from ensemble_runtime.models.formats.huggingface.tasks.task import per_row
 from ensemble_runtime.models.formats.huggingface.tasks.writing import WritingTask
 from ensemble_runtime.models.media.images import decoded
 from ensemble_runtime.tensors import Array, strings
+
+_MOST_ROWS = {"cpu": 4, "cuda": 16}  # of one call, since each image takes much memory
 
 
 class Caption(WritingTask):
@@ -20,7 +21,7 @@ class Caption(WritingTask):
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__(pretrained)
         self._processor = pretrained.image_processor
-        self._most_rows = MOST_ROWS[pretrained.setup.device]
+        self._most_rows = _MOST_ROWS[pretrained.setup.device]
 
     def examples(self, rows: int) -> Sequence[Array]:
         return [strings(images.examples(rows), [rows])]

@@ -19,7 +19,7 @@ Place: TypeAlias = tuple[int, int]  # a row, and which of its chunks
 
 # The rows of one call. With more on a CPU, Whisper's beams outgrow the blocks that the allocator keeps, and
 # each step faults its memory in anew.
-MOST_ROWS = {"cpu": 2, "cuda": 16}
+_MOST_ROWS = {"cpu": 2, "cuda": 16}
 _MOST_WAITING = 2**24  # elements of inputs that wait for others of their shape
 
 
@@ -33,7 +33,7 @@ class PipelineTask(Task):
     def __init__(self, pipeline: Any, setup: Setup) -> None:
         self.pipeline = pipeline
         self._setup = setup
-        self._most_rows = MOST_ROWS[setup.device]
+        self._most_rows = _MOST_ROWS[setup.device]
 
     def stop_sharing(self) -> None:
         self._most_rows = 1
