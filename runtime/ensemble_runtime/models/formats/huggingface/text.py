@@ -165,7 +165,7 @@ class Grouper:
 
     def prepare(self, batches: list[Tokens], host: Host) -> None:
         padded = [self._padded(each, range(1 if self._alone else len(each["input_ids"]))) for each in batches]
-        host.divides_passes = self._is_int8
+        host.divides_passes = self._is_int8 and not self._alone
         host.prepare(padded)
 
     def _answers(self, tokens: Tokens, host: Host) -> tuple[list[int], list[Array]]:
@@ -185,9 +185,8 @@ class Grouper:
             return [[[row] for row in range(len(lengths))]]
         if self._is_packed:
             return packing.shares(lengths, free_threads(self._setup))
-        if (
-            self._is_int8
-        ):  # unlike a model of transformers, onnxruntime may always be called by several threads
+        # Unlike a model of transformers, onnxruntime may always be called by several threads.
+        if self._is_int8:
             shares = packing.shares(lengths, free_threads(self._setup))
             return [self._groups(list(itertools.chain(*share)), lengths) for share in shares]
         return [self._groups(range(len(lengths)), lengths)]
